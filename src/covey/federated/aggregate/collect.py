@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from covey.core import codec
 from covey.federated.client import Result
@@ -18,8 +19,13 @@ class Results(Mapping[int, Result]):
 
     def __getitem__(self, index: int) -> Result:
         reply = self.replies[index]
-        value = codec.load(self._spool.path / reply.update) if reply.update else None
+        value = codec.load(path) if (path := self.file(index)) else None
         return Result(value, reply.weight, dict(reply.metrics))
+
+    def file(self, index: int) -> Path | None:
+        """Where this client's value waits, encoded, unless it is None."""
+        update = self.replies[index].update
+        return self._spool.path / update if update else None
 
     def __contains__(self, index: object) -> bool:
         return index in self.replies

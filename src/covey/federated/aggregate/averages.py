@@ -5,6 +5,9 @@ import numpy as np
 from covey.core.arrays import Array, dtype_name, is_integral
 from covey.federated.aggregate.sums import narrow
 
+# NumPy adds along memory, and pays for each run. With no more rows than this, turning the block is cheaper.
+_FEW_ROWS = 8
+
 
 def mean(values: Array) -> Array:
     return _mean(values, dtype_name(values.dtype) or "")
@@ -39,6 +42,8 @@ def _sorted(values: Array) -> Array:
 
 def _mean(values: Array, name: str) -> Array:
     count = len(values)
+    if count <= _FEW_ROWS:
+        values = np.ascontiguousarray(values)
     if values.itemsize < 8:
         # From +0, because a sort may give the two zeros in either order.
         return narrow(values.sum(axis=0, dtype=np.float64, initial=0) / count, name)

@@ -29,6 +29,7 @@ T = TypeVar("T")
 BLOCK_VALUES = 800_000
 NARROWEST_BLOCK = 1024
 MOST_THREADS = 4
+_REDUCED_VALUES = 270_000  # at a time, so that temporaries stay small and in the cache
 _FILES_KEPT_OPEN = 128
 _INT64 = np.iinfo(np.int64)
 
@@ -106,7 +107,8 @@ class Table(ExitStack):
         arrays = [np.empty(shape, dtype_named(name)) for name, shape in self._leaves.values()]
 
         def work(block: Block, values: Array) -> None:
-            reduced = reduce(values)
+            parts = np.array_split(values, math.ceil(values.size / _REDUCED_VALUES), axis=1)
+            reduced = np.concatenate([reduce(part) for part in parts])
             for leaf, start, size, column in block.pieces:
                 arrays[leaf].reshape(-1)[start : start + size] = reduced[column : column + size]
 

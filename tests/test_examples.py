@@ -42,5 +42,8 @@ def test_the_public_names_are_kept():
         "from covey import federated; from covey.federated import partition as p; print(*federated.__all__, *p.__all__)"
     )
     names = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
-    released = "App Arrays Client Collect FedAvg Mean Result RoundFailed Run Sum by_id dirichlet iid shards skewed"
+    released = """App Arrays Bulyan CentralDP Client Collect FaultTolerantFedAvg FedAdagrad FedAdam FedAvg FedAvgM
+        FedBuff FedMedian FedProx FedTrimmedAvg FedYogi Krum LocalDP Mean Median MultiKrum QFedAvg Quantize Result
+        RoundFailed Run Scaffold SecureAggregation Strategy Sum TopK TrimmedMean describe histogram quantiles
+        by_id dirichlet iid shards skewed"""
     assert set(names) == set(released.split())

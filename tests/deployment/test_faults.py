@@ -15,33 +15,6 @@ pytestmark = pytest.mark.services
 APP = faulty_app.__file__
 
 
-class Gates:
-    def __init__(self, folder):
-        self.folder = folder
-        self.flags = ("--set", f"gates={folder}")
-        folder.mkdir()
-
-    def hold(self, round, *clients):
-        for client in clients:
-            (self.folder / f"hold-{round}-{client}").touch()
-
-    def open(self):
-        for path in self.folder.glob("hold-*"):
-            path.unlink()
-
-    def tries(self, round, client):
-        path = self.folder / f"began-{round}-{client}"
-        return path.stat().st_size if path.exists() else 0
-
-    def reached(self, round, client, times=1):
-        wait_until(lambda: self.tries(round, client) >= times, 60)
-
-
-@pytest.fixture
-def gates(tmp_path):
-    return Gates(tmp_path / "gates")
-
-
 def simulated(covey, *flags):
     covey("run", APP, *flags, "--out", "simulated", "--workers", 0)
     return outputs(covey.folder / "simulated")

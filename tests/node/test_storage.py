@@ -20,7 +20,9 @@ def test_no_state_that_a_call_can_name_is_pruned_and_the_rest_is(tmp_path_factor
         else:
             epoch = f"1-{commits}"
             folder.prune(
-                SimpleNamespace(state=pending, call=SimpleNamespace(epoch=epoch, moment=(0, 1, commits + 1, 0)))
+                SimpleNamespace(
+                    state=pending, call=SimpleNamespace(epoch=epoch, keeps=[], moment=(0, 1, commits + 1, 0))
+                )
             )
             earlier = {path.name for path in folder.state("").iterdir() if not path.name.startswith(f"{epoch}-")}
             assert earlier == {committed} - {None}
@@ -35,3 +37,12 @@ def test_a_blob_that_a_power_cut_has_spoilt_is_dropped_at_the_start(tmp_path):
     blobs.path(spoilt).write_bytes(b"")
     Cache(tmp_path)
     assert [path.name for path in blobs.folder.iterdir()] == [whole]
+
+
+def test_states_that_a_streams_tasks_may_yet_bring_are_kept(tmp_path):
+    folder = JobFolder(tmp_path)
+    folder.create()
+    for version in ("1-1-a", "1-2-b", "1-3-c", "1-10-d"):
+        folder.state(version).touch()
+    folder.prune(SimpleNamespace(state="1-1-a", call=SimpleNamespace(epoch="1-9", keeps=["1-3"], moment=(0, 1, 10, 0))))
+    assert {path.name for path in folder.state("").iterdir()} == {"1-1-a", "1-3-c", "1-10-d"}

@@ -14,7 +14,7 @@ def test_the_block_comes_before_pyproject_and_covey_is_dropped(tmp_path):
     entry = tmp_path / "app.py"
     entry.write_text("")
     assert declared(entry) == []
-    (tmp_path / "pyproject.toml").write_text('[project]\ndependencies = ["Covey[torch]>=0.1", "covey-x"]')
+    (tmp_path / "pyproject.toml").write_text('[project]\ndependencies = ["Covey>=0.1", "covey-x"]')
     assert declared(entry) == ["covey-x"]
     entry.write_text(
         block('requires-python = ">=3.11"', 'dependencies = ["six>1", "covey"]'), "utf-8-sig", None, "\r\n"
@@ -22,6 +22,11 @@ def test_the_block_comes_before_pyproject_and_covey_is_dropped(tmp_path):
     assert declared(entry) == ["six>1"]
     entry.write_text(block())
     assert declared(entry) == []
+
+
+def test_an_extra_of_covey_stands_for_what_it_adds(tmp_path):
+    (entry := tmp_path / "app.py").write_text(block('dependencies = ["covey[privacy]"]'))
+    assert declared(entry) == ["dp-accounting>=0.5"]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from covey.cli.reporting import reported, stop_on_signals
 from covey.core import linux, supervisor
 from covey.core.errors import UsageError
 from covey.core.hardware import BRIEF_BLAS_SPIN
-from covey.core.pairs import split_pairs
+from covey.core.pairs import guess, split_pairs
 from covey.core.terminal import summarise
 from covey.protocol.states import METRICS, MODEL
 
@@ -47,6 +47,10 @@ def run(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run's folder; runs/APP-N by default.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the last committed round.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Resume although code or settings changed.")] = False,
+    clock: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="Simulate in virtual time: seconds, spread, dropout. Repeatable."),
+    ] = None,
     server: Server = None,
     detach: Annotated[bool, typer.Option("--detach", help="With a coordinator: print the job's id and leave.")] = False,
     sign: Annotated[
@@ -80,8 +84,12 @@ def run(
             if detach or sign:
                 raise UsageError("--detach and --sign need a coordinator; name one with COVEY_SERVER or --server")
             folder = out or _default_out(file.name, resume)
-            _simulate(Simulation(roster, workers, threads, seed, folder.absolute(), resume, force, given), file, folder)
+            pace = {name: guess(text) for name, text in split_pairs(clock, "--clock").items()} if clock else None
+            simulation = Simulation(roster, workers, threads, seed, folder.absolute(), resume, force, given, pace)
+            _simulate(simulation, file, folder)
             return
+        if clock:
+            raise UsageError("--clock is for simulations; nodes run in real time")
         if resume or force:
             raise UsageError("a job on a coordinator resumes by itself; follow it again with `covey logs -f ID`")
         if detach and out:

@@ -3,7 +3,9 @@
 The store has the truth. Each change is committed there first, and a restart fills this from it.
 """
 
+import itertools
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from covey.coordinator.waiting import Bell
@@ -18,12 +20,15 @@ class OpenExchange:
     unanswered: set[int] = field(default_factory=set)
     answered: set[int] = field(default_factory=set)
     reports: list[tuple[int, Report]] = field(default_factory=list)  # in order of arrival
+    last_report: int = 0  # its number among all the reports that the board has taken
     news: Bell = field(default_factory=Bell)
 
 
 class Board:
     def __init__(self) -> None:
         self.bells: defaultdict[str, Bell] = defaultdict(Bell)  # by node
+        self.endings: defaultdict[str, Bell] = defaultdict(Bell)  # by job; rings when an exchange is complete
+        self._reports = itertools.count(1)
         self._exchanges: defaultdict[str, dict[str, OpenExchange]] = defaultdict(dict)  # by job
         self._tasks: defaultdict[str, dict[str, Assignment]] = defaultdict(dict)  # by node
 
@@ -48,10 +53,11 @@ class Board:
         exchange = self._exchanges[job.id].setdefault(id, OpenExchange(id, job, call))
         shared = {"job": job.id, "kind": job.kind, "bundle": job.spec.bundle, "threads": job.spec.threads}
         for client in cohort.keys() - exchange.answered:
+            own = {client: call.parcels[client]} if client in call.parcels else {}
             task = Assignment.model_validate(
                 {
                     "id": f"{id}-{client}",
-                    "call": call,
+                    "call": call.model_copy(update={"parcels": own}) if call.parcels else call,
                     "index": client,
                     "count": len(job.nodes),
                     "state": cohort[client],
@@ -72,6 +78,9 @@ class Board:
         self._take_back(exchange, client)
         exchange.answered.add(client)
         exchange.reports.append((client, report))
+        exchange.last_report = next(self._reports)
+        if not exchange.unanswered:
+            self.endings[exchange.job.id].ring()
         # Small reports are quicker to hand over together. A blob is worth adding up while others travel.
         if not exchange.unanswered or (report.value and report.value.blob):
             exchange.news.ring()
@@ -81,15 +90,16 @@ class Board:
             self._take_back(exchange, client)
             self.bells[exchange.job.nodes[client]].ring()
 
-    def keep_epoch(self, job: str, epoch: str | None) -> None:
+    def keep_epochs(self, job: str, epochs: Collection[str]) -> None:
         """Drop a job's exchanges of every other epoch."""
         for exchange in list(self.exchanges_of(job).values()):
-            if exchange.call.epoch != epoch:
+            if exchange.call.epoch not in epochs:
                 self.withdraw(exchange)
                 del self._exchanges[job][exchange.id]
 
     def drop(self, job: Job) -> None:
-        self.keep_epoch(job.id, None)
+        self.keep_epochs(job.id, ())
+        self.endings.pop(job.id, None)
         self._exchanges.pop(job.id, None)
         for node in job.nodes:
             self.bells[node].ring()

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from covey.coordinator.coordinator import Caller, Coordinator
 from covey.coordinator.store.database import StoreUnavailable
-from covey.protocol.states import MAX_MESSAGE_BYTES, Role
+from covey.protocol.states import MAX_LEADER_MESSAGE_BYTES, MAX_MESSAGE_BYTES, Role
 
 OPEN_PATHS = ("/healthz", "/openapi.json", "/ca.der")  # they hold no data and do nothing
 
@@ -28,7 +28,8 @@ class Gate:
                 headers = dict(scope["headers"])
                 scope["caller"] = await self._identify(headers.get(b"authorization", b"").decode("latin-1"))
                 is_upload = scope["path"].startswith("/v1/uploads/")
-                limit = self._coordinator.max_upload if is_upload else MAX_MESSAGE_BYTES
+                limit = MAX_LEADER_MESSAGE_BYTES if scope["caller"].role == Role.LEADER else MAX_MESSAGE_BYTES
+                limit = self._coordinator.max_upload if is_upload else limit
                 receive = _limited(receive, limit, int(headers.get(b"content-length", 0)))
             except HTTPException as error:
                 return await JSONResponse({"detail": error.detail}, error.status_code, error.headers)(

@@ -8,6 +8,7 @@ a multiple of 64 bytes. Tuples, NumPy scalars and Fortran order are kept, since 
 compute the very bits that an unbroken one does.
 """
 
+import hashlib
 import json
 import math
 import mmap
@@ -46,6 +47,14 @@ def encode(value: Value) -> list[Buffer]:
         chunks += (padding, buffer)
         size += len(padding) + len(buffer)
     return chunks
+
+
+def digest(value: Value) -> bytes:
+    """The SHA-256 of a value's encoding."""
+    hash = hashlib.sha256()
+    for chunk in encode(value):
+        hash.update(chunk)
+    return hash.digest()
 
 
 def _describe(value: Value, buffers: list[Buffer]) -> object:

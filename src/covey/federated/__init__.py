@@ -2,11 +2,58 @@
 
 from covey.core.arrays import Arrays
 from covey.federated.aggregate.collect import Collect
+from covey.federated.aggregate.robust import Median, TrimmedMean
 from covey.federated.aggregate.sums import Mean, Sum
+from covey.federated.analytics.queries import describe, histogram, quantiles
 from covey.federated.app import App
 from covey.federated.client import Client, Result
+from covey.federated.compression import Quantize, TopK
+from covey.federated.privacy.options import CentralDP, LocalDP
 from covey.federated.run import Run
-from covey.federated.strategies.fedavg import FedAvg
+from covey.federated.secure.options import SecureAggregation
+from covey.federated.strategies.drift import FedProx, Scaffold
+from covey.federated.strategies.fairness import QFedAvg
+from covey.federated.strategies.fedavg import FaultTolerantFedAvg, FedAvg
+from covey.federated.strategies.fedbuff import FedBuff
+from covey.federated.strategies.optimizers import FedAdagrad, FedAdam, FedAvgM, FedYogi
+from covey.federated.strategies.robust import Bulyan, FedMedian, FedTrimmedAvg, Krum, MultiKrum
+from covey.federated.strategies.strategy import Strategy
 from covey.federated.tally import RoundFailed
 
-__all__ = ["App", "Arrays", "Client", "Collect", "FedAvg", "Mean", "Result", "RoundFailed", "Run", "Sum"]
+__all__ = [
+    "App",
+    "Arrays",
+    "Bulyan",
+    "CentralDP",
+    "Client",
+    "Collect",
+    "FaultTolerantFedAvg",
+    "FedAdagrad",
+    "FedAdam",
+    "FedAvg",
+    "FedAvgM",
+    "FedBuff",
+    "FedMedian",
+    "FedProx",
+    "FedTrimmedAvg",
+    "FedYogi",
+    "Krum",
+    "LocalDP",
+    "Mean",
+    "Median",
+    "MultiKrum",
+    "QFedAvg",
+    "Quantize",
+    "Result",
+    "RoundFailed",
+    "Run",
+    "Scaffold",
+    "SecureAggregation",
+    "Strategy",
+    "Sum",
+    "TopK",
+    "TrimmedMean",
+    "describe",
+    "histogram",
+    "quantiles",
+]

@@ -55,6 +55,7 @@ class App:
         resume: bool = False,
         force: bool = False,
         settings: Mapping[str, Any] | None = None,
+        clock: Mapping[str, float] | None = None,
     ) -> "Outcome":
         """Simulate the app on this machine, as `covey run` does, and return its `model` and `metrics`.
 
@@ -67,11 +68,13 @@ class App:
             resume: Go on from the last round committed in `out`.
             force: Resume although the code or the settings have changed.
             settings: Arguments for the server function.
+            clock: Run in virtual time, with these `seconds`, `spread` and `dropout`.
         """
         from covey.federated.simulation.simulate import Simulation  # which imports this file
 
         folder = None if out is None else Path(out)
-        return Simulation(roster_of(clients), workers, threads, seed, folder, resume, force, settings or {}).run(self)
+        roster = roster_of(clients)
+        return Simulation(roster, workers, threads, seed, folder, resume, force, settings or {}, clock).run(self)
 
 
 def _check(function: Callable[..., Any], role: str, first: str) -> None:

@@ -1,13 +1,15 @@
 """What a task is given, and what it gives back."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+Gradients = TypeVar("Gradients", bound=MutableMapping[str, Any])
 
 
 class Client:
@@ -23,6 +25,8 @@ class Client:
         state: Values that last between rounds and never leave the client. Changes are kept only if
             the result is accepted and the round commits.
     """
+
+    _correction: Callable[[MutableMapping[str, Any], Mapping[str, Any]], None] | None = None
 
     def __init__(
         self,
@@ -56,6 +60,16 @@ class Client:
         folder = Path(self._out)
         folder.mkdir(parents=True, exist_ok=True)
         return folder
+
+    def correct(self, gradients: Gradients, weights: Mapping[str, Any]) -> Gradients:
+        """Apply the strategy's correction to one step's gradients, in place, and return them.
+
+        Both are dicts with the model's names, of arrays or of a framework's tensors. FedProx and Scaffold
+        need this before each step of the optimiser. Under any other strategy it changes nothing.
+        """
+        if self._correction:
+            self._correction(gradients, weights)
+        return gradients
 
     def __repr__(self) -> str:
         return f"<Client {self.name!r}, {self.index} of {self.count}, round {self.round}>"

@@ -2,13 +2,13 @@
 
 import math
 import numbers
-import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from covey.core.errors import UsageError, sample
+from covey.federated.checks import whole_number
 from covey.federated.moment import Moment
 
 
@@ -27,36 +27,40 @@ def choose(
     """Costs time and memory for the cohort only, however many clients there are."""
     if clients is not None and fraction is not None:
         raise UsageError("give clients= or fraction=, not both")
-    if isinstance(clients, str):
-        raise UsageError(f"clients= takes a count or a list of names, such as [{clients!r}]")
     if isinstance(clients, Iterable):
-        members = sorted({_index_of(client, names) for client in clients})
-        if not members:
-            raise UsageError("clients= is an empty list")
+        members = named(names, clients)
         default = len(members)
     else:
-        size = _size(len(names), clients, fraction)
-        if size == len(names):
-            members = list(range(size))
+        count = size(len(names), clients, fraction)
+        if count == len(names):
+            members = list(range(count))
         else:
-            drawn = np.random.default_rng(moment.cohort_entropy()).choice(len(names), size, False, shuffle=False)
+            drawn = np.random.default_rng(moment.cohort_entropy()).choice(len(names), count, False, shuffle=False)
             members = sorted(drawn.tolist())
-        default = math.ceil(size / 2)
+        default = math.ceil(count / 2)
     minimum = default if min_clients is None else whole_number("min_clients", min_clients, least=1)
     if minimum > len(members):
         raise UsageError(f"min_clients={minimum} can never be met by a cohort of {len(members)}")
     return Cohort(members, minimum)
 
 
-def _size(count: int, clients: int | None, fraction: float | None) -> int:
+def named(names: Sequence[str], clients: Iterable[str | int]) -> list[int]:
+    if isinstance(clients, str):
+        raise UsageError(f"clients= takes a count or a list of names, such as [{clients!r}]")
+    if not (members := sorted({_index_of(client, names) for client in clients})):
+        raise UsageError("clients= is an empty list")
+    return members
+
+
+def size(count: int, clients: int | None, fraction: float | None) -> int:
     if fraction is not None:
         if not isinstance(fraction, numbers.Real) or not 0 < fraction <= 1:
             raise UsageError(f"fraction is a share above 0 and at most 1, not {fraction!r}")
         return max(round(fraction * count), 1)
-    size = count if clients is None else whole_number("clients", clients, least=1)
-    if size > count:
-        raise UsageError(f"a cohort of {size} was asked for, but the run has only {count} clients")
-    return size
+    asked = count if clients is None else whole_number("clients", clients, least=1)
+    if asked > count:
+        raise UsageError(f"a cohort of {asked} was asked for, but the run has only {count} clients")
+    return asked
 
 
 def _index_of(client: str | int, names: Sequence[str]) -> int:
@@ -67,9 +71,3 @@ def _index_of(client: str | int, names: Sequence[str]) -> int:
         return index
     known = sample(list(names[:9])) if len(names) <= 9 else f"{names[0]} ... {names[-1]}"
     raise UsageError(f"there is no client {client!r}; this run has: {known}")
-
-
-def whole_number(name: str, given: Any, *, least: int) -> int:
-    if isinstance(given, bool) or not isinstance(given, numbers.Integral) or given < least:
-        raise UsageError(f"{name} must be a whole number, {least} or more, not {given!r}")
-    return operator.index(given)

@@ -1,7 +1,7 @@
 """The Fleet seam: hand a call to clients, get their results back. `Run` knows nothing else about them."""
 
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -24,16 +24,26 @@ class Terms:
     wants_layout: bool
     deadline: float | None
     spool: Path
+    timed: bool = True  # it runs the app's task, and is not just a later stage of a protocol
 
 
 @dataclass(frozen=True)
 class Exchange:
     terms: Terms
-    arguments: Value  # (args, kwargs)
+    arguments: Value  # (args, kwargs), and then the wrapping if there is one
     groups: Sequence[Sequence[int]]  # the sorted cohort, cut into the runs that are summed apart
     versions: Mapping[int, bytes]  # the client state to start from; opaque, and absent when empty
     minimum: int  # of good replies, without which the exchange fails
     epoch: str  # names the run's last commit
+    parcels: Mapping[int, bytes] = field(default_factory=dict)  # what goes to one client alone
+
+
+class Flight(NamedTuple):
+    """One client's task in a stream, which may outlast the round that launched it."""
+
+    client: int
+    exchange: Exchange  # its groups are empty
+    launched: float  # in virtual time
 
 
 class Reply(NamedTuple):
@@ -68,10 +78,7 @@ class Delivery:
     subtotal: Subtotal | None = None  # if given, the replies are the last of one group
 
 
-class Fleet(Protocol):
-    @property
-    def names(self) -> Sequence[str]: ...
-
+class Workforce(Protocol):
     def exchange(self, exchange: Exchange) -> Generator[Delivery, None, None]:
         """Deliver exactly one reply for each client of the cohort, in any order.
 
@@ -80,3 +87,22 @@ class Fleet(Protocol):
 
     def forget(self, versions: Iterable[bytes]) -> None:
         """No call will start from these client states again."""
+
+
+class Fleet(Workforce, Protocol):
+    now: float | None  # seconds of virtual time; None where there is no such clock
+
+    @property
+    def names(self) -> Sequence[str]: ...
+
+    def launch(self, flights: Sequence[Flight], epoch: str) -> None:
+        """Start tasks without waiting for them. A client has one flight at most. `epoch` names the last commit."""
+
+    def recall(self, clients: Iterable[int]) -> None:
+        """Give these flights up."""
+
+    def first_back(self, clients: Sequence[int], patient: bool) -> int:
+        """Wait until one of these flights has ended. One whose node is gone has, unless we are `patient`."""
+
+    def land(self, exchange: Exchange) -> Generator[Delivery, None, None]:
+        """As `exchange`, for flights of one call that are back."""

@@ -5,10 +5,11 @@ names is ever written to. So a crash at any moment leaves the last commit whole.
 """
 
 import json
+import os
 import shutil
 import sqlite3
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,11 +19,13 @@ import numpy as np
 from covey.core import codec, files, linux
 from covey.core.errors import UsageError
 from covey.core.values import Value
+from covey.federated.moment import Moment
 from covey.federated.spool import Spool
 
-VERSION = 1
-_SCHEMA = f"""
-BEGIN;
+CLIENTS, VAULTS, SECRET = "clients", "vaults", "secret.key"
+# Each takes a journal from one format to the next.
+_MIGRATIONS = (
+    """
 CREATE TABLE run (key TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE loops (
     loop INTEGER PRIMARY KEY, round INTEGER NOT NULL, left_early INTEGER NOT NULL,
@@ -31,9 +34,17 @@ CREATE TABLE client_states (
     client INTEGER, loop INTEGER, version BLOB NOT NULL, PRIMARY KEY (client, loop)) WITHOUT ROWID;
 CREATE TABLE exchanges (key TEXT PRIMARY KEY, loop INTEGER NOT NULL, spool TEXT NOT NULL);
 CREATE TABLE metrics (id INTEGER PRIMARY KEY, loop INTEGER NOT NULL, line TEXT NOT NULL);
-PRAGMA user_version = {VERSION};
-COMMIT;
-"""
+""",
+    """
+CREATE TABLE notes (key TEXT, loop INTEGER, value TEXT NOT NULL, PRIMARY KEY (key, loop)) WITHOUT ROWID;
+CREATE TABLE charges (number INTEGER PRIMARY KEY, key TEXT UNIQUE, loop INTEGER, round INTEGER, charge TEXT NOT NULL);
+CREATE TABLE arrivals (
+    id INTEGER PRIMARY KEY, loop INTEGER NOT NULL, round INTEGER NOT NULL, call INTEGER NOT NULL,
+    client INTEGER NOT NULL, staleness INTEGER NOT NULL);
+CREATE INDEX arrivals_by_call ON arrivals (loop, round, call);
+""",
+)
+VERSION = len(_MIGRATIONS)
 
 
 class Checkpoint(NamedTuple):
@@ -51,7 +62,9 @@ class Changes:
     """What becomes final with the next commit, besides `run.state`."""
 
     versions: dict[int, bytes] = field(default_factory=dict)
-    exchanges: dict[str, Spool] = field(default_factory=dict)
+    superseded: list[bytes] = field(default_factory=list)  # versions that later ones of the same round replaced
+    exchanges: dict[str, Spool | None] = field(default_factory=dict)  # None drops one
+    notes: dict[str, Any] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)
 
 
@@ -59,7 +72,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.spools = folder / "spools"
-        self.clients = folder / "clients"
+        self._seals = folder / "seals"
         self._states = folder / "states"
         self._db = sqlite3.connect(folder / "journal.db")
         try:
@@ -76,10 +89,10 @@ class Journal:
             raise UsageError(f"{self.folder} has format {version}, which needs a newer Covey than this one")
         for pragma in ("journal_mode = WAL", "synchronous = FULL", "wal_autocheckpoint = 32"):
             self._db.execute(f"PRAGMA {pragma}")
-        for folder in (self.spools, self.clients, self._states):
+        for folder in (self.spools, self._states, self._seals, self.folder / CLIENTS, self.folder / VAULTS):
             folder.mkdir(exist_ok=True)
-        if version == 0:
-            self._db.executescript(_SCHEMA)
+        if version < VERSION:
+            self._db.executescript(f"BEGIN; {''.join(_MIGRATIONS[version:])} PRAGMA user_version = {VERSION}; COMMIT;")
             files.sync(self.folder, *self.folder.parents[:2])
 
     def close(self) -> None:
@@ -92,6 +105,53 @@ class Journal:
     def record(self, key: str, value: Any) -> None:
         with self._db:
             self._db.execute("REPLACE INTO run VALUES (?, ?)", (key, json.dumps(value)))
+
+    def secret(self) -> bytes:
+        """The run's own key, made when it is first needed."""
+        if not (path := self.folder / SECRET).exists():
+            files.write_secret(path, os.urandom(32).hex())
+        return path.read_bytes()
+
+    def seal(self, key: str, value: Value) -> None:
+        """Keep a value, at once, until the next commit."""
+        with files.replacing(self._seals / key) as draft:
+            files.write(draft, codec.encode(value), durable=False)
+
+    def sealed(self, key: str) -> Value:
+        return codec.load(self._seals / key) if (self._seals / key).exists() else None
+
+    def has_seals(self) -> bool:
+        return any(self._seals.iterdir())
+
+    def charge(self, key: str, loop: int, round: int, charge: Sequence[Any]) -> int:
+        with self._db:
+            self._db.execute("INSERT INTO charges VALUES (NULL, ?, ?, ?, ?)", (key, loop, round, json.dumps(charge)))
+        return self.charge_number(key)
+
+    def charge_number(self, key: str) -> int:
+        """From 1, or 0 if there is no such charge."""
+        row = self._db.execute("SELECT number FROM charges WHERE key = ?", (key,)).fetchone()
+        return row[0] if row else 0
+
+    def charges(self, *loop_and_round: int) -> list[Any]:
+        where = "WHERE loop = ? AND round = ?" if loop_and_round else ""
+        rows = self._db.execute(f"SELECT charge FROM charges {where} ORDER BY number", loop_and_round)
+        return [json.loads(charge) for (charge,) in rows]
+
+    def arrive(self, moment: Moment, staleness: Mapping[int, int]) -> None:
+        with self._db:
+            rows = [(*moment[1:], *arrival) for arrival in staleness.items()]
+            self._db.executemany("INSERT INTO arrivals VALUES (NULL, ?, ?, ?, ?, ?)", rows)
+
+    def arrivals(self, moment: Moment) -> list[int]:
+        query = "SELECT client FROM arrivals WHERE loop = ? AND round = ? AND call = ? ORDER BY id"
+        return [client for (client,) in self._db.execute(query, moment[1:])]
+
+    def noted(self, key: str, loop: int) -> Any:
+        """As it was at the last commit of `loop`."""
+        query = "SELECT value FROM notes WHERE key = ? AND loop <= ? ORDER BY loop DESC"
+        row = self._db.execute(query, (key, loop)).fetchone()
+        return row and json.loads(row[0])
 
     def checkpoints(self) -> dict[int, Checkpoint]:
         return {row[0]: Checkpoint(*row) for row in self._db.execute("SELECT * FROM loops ORDER BY loop")}
@@ -135,32 +195,48 @@ class Journal:
 
     def commit(self, checkpoint: Checkpoint, changes: Changes) -> list[bytes]:
         """Make a staged round final, and return the client states that it has replaced."""
-        for spool in changes.exchanges.values():
+        dropped = [self.exchange(key) for key, spool in changes.exchanges.items() if spool is None]
+        for spool in filter(None, changes.exchanges.values()):
             spool.keep()
             files.sync(*spool.path.iterdir(), spool.path, self.spools)
-        loop, replaced = checkpoint.loop, []
+        loop, replaced = checkpoint.loop, list(changes.superseded)
         with self._db:
             self._db.execute("REPLACE INTO loops VALUES (?, ?, ?, ?, ?)", checkpoint)
             for client, version in changes.versions.items():
                 query = "SELECT version FROM client_states WHERE client = ? AND loop = ?"
                 replaced += [old for (old,) in self._db.execute(query, (client, loop))]
                 self._db.execute("REPLACE INTO client_states VALUES (?, ?, ?)", (client, loop, version))
-            for key, spool in changes.exchanges.items():
-                self._db.execute("REPLACE INTO exchanges VALUES (?, ?, ?)", (key, loop, spool.path.name))
+            for key, kept in changes.exchanges.items():
+                if kept:
+                    self._db.execute("REPLACE INTO exchanges VALUES (?, ?, ?)", (key, loop, kept.path.name))
+                else:
+                    self._db.execute("DELETE FROM exchanges WHERE key = ?", (key,))
+            for key, note in changes.notes.items():
+                self._db.execute("REPLACE INTO notes VALUES (?, ?, ?)", (key, loop, json.dumps(note)))
             for line in changes.lines:
                 self._db.execute("INSERT INTO metrics VALUES (NULL, ?, ?)", (loop, line))
+        for spool in filter(None, dropped):
+            shutil.rmtree(spool.path, ignore_errors=True)
+        self._unseal()
         return replaced
+
+    def _unseal(self) -> None:
+        for path in (*self._seals.iterdir(), *(self.folder / VAULTS).iterdir()):
+            path.unlink()
 
     def rewind(self, loop: int) -> None:
         """Drop all that was committed after `loop`."""
         with self._db:
-            for table in ("loops", "client_states", "exchanges", "metrics"):
+            for table in ("loops", "client_states", "exchanges", "metrics", "notes", "arrivals"):
                 self._db.execute(f"DELETE FROM {table} WHERE loop > ?", (loop,))
+            # What is spent stays spent, and what is asked again is charged again.
+            self._db.execute("UPDATE charges SET key = NULL, loop = NULL WHERE loop > ?", (loop,))
 
     def forget_sites(self) -> None:
-        """The code has changed, so its loops may have moved."""
+        """The code has changed, so its loops may have moved, and its budgets may have changed."""
         with self._db:
             self._db.execute("UPDATE loops SET site = NULL")
+            self._db.execute("UPDATE charges SET round = NULL")
 
     def sweep(self) -> None:
         """Delete the files that no row names."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from covey.core.arrays import dtype_name
+from covey.core.arrays import dtype_name, dtype_named
 from covey.core.errors import sample
 from covey.core.values import Value, Where, leaves, locate, map_leaves
 
@@ -41,6 +41,27 @@ class Layout:
         # Most values are a model: a flat dict of arrays.
         flat = type(value) is dict and all(type(thing) is np.ndarray for thing in value.values())
         self._arrays = [(name, array.dtype, array.shape) for name, array in value.items()] if flat else None
+
+    def outline(self) -> Value:
+        """The layout as a value that can travel: each leaf is a string such as "float32 2 3"."""
+        leaves = iter(self.leaves.values())
+
+        def describe(is_number: bool | None) -> str | None:
+            if is_number is None:
+                return None
+            dtype, shape = next(leaves)
+            return " ".join(["python"] * is_number + [dtype, *map(str, shape)])
+
+        return map_leaves(describe, self._skeleton)
+
+    @classmethod
+    def outlined(cls, outline: Value, python_int: str) -> "Layout":
+        """Raises ValueError or TypeError for what is no outline."""
+        return cls(map_leaves(_blank, outline), python_int)
+
+    def blank(self) -> Value:
+        """A value of this layout, all zeros, that takes no memory."""
+        return map_leaves(_blank, self.outline())
 
     def fits_as_model(self, value: object) -> dict[Where, Value] | None:
         """A short cut past `plain`, `flatten` and `fits`. None says only that the long way must be taken."""
@@ -87,3 +108,16 @@ class Layout:
 
     def __hash__(self) -> int:
         return hash(frozenset(self.leaves.items()))
+
+
+def _blank(leaf: str | None) -> Value:
+    match None if leaf is None else str.split(leaf):
+        case None:
+            return None
+        case ["str" | "bytes" as kind]:
+            return "" if kind == "str" else b""
+        case ["python", dtype]:
+            return 0.0 if dtype == "float64" else 0
+        case [dtype, *shape]:
+            return np.broadcast_to(np.zeros((), dtype_named(dtype)), [int(length) for length in shape])
+    raise ValueError(leaf)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_SERVER, _COHORT, _CLIENT = range(3)
+_SERVER, _COHORT, _CLIENT, _SPEED, _DROPOUT = range(5)
 
 
 class Moment(NamedTuple):
@@ -24,6 +24,13 @@ class Moment(NamedTuple):
 
     def client_entropy(self, index: int) -> np.random.SeedSequence:
         return np.random.SeedSequence(self.seed, spawn_key=(_CLIENT, *self[1:], index))
+
+    def speed_entropy(self, index: int) -> np.random.SeedSequence:
+        """The same throughout the run."""
+        return np.random.SeedSequence(self.seed, spawn_key=(_SPEED, index))
+
+    def dropout_entropy(self, index: int) -> np.random.SeedSequence:
+        return np.random.SeedSequence(self.seed, spawn_key=(_DROPOUT, *self[1:], index))
 
     def __str__(self) -> str:
         return f"round {self.round}" if self.round else "the exchange"

@@ -1,10 +1,7 @@
 """Keeping the outcome of an exchange, so that a resumed run need not ask the clients again."""
 
-from collections.abc import Mapping
-
-from covey.core import codec
 from covey.core.errors import UsageError
-from covey.core.values import UnsupportedValue, plain
+from covey.core.values import UnsupportedValue, copy, plain
 from covey.federated.aggregate.collect import Results
 from covey.federated.fleet import Reply
 from covey.federated.spool import Spool, put
@@ -13,31 +10,34 @@ from covey.federated.tally import Gathered
 _OUTCOME = "outcome"
 
 
-def save(gathered: Gathered, accepted: Mapping[int, Reply], spool: Spool) -> None:
-    collected = isinstance(gathered.value, Results)
+def save(gathered: Gathered, spool: Spool) -> Spool:
+    """Return the spool that holds it: this one, unless the results themselves are the outcome."""
+    collected = gathered.value if isinstance(gathered.value, Results) else None
     try:
-        value = None if collected else plain(gathered.value)
+        value = None if collected is not None else plain(gathered.value)
     except UnsupportedValue as error:
         raise UsageError(f"outside a round an aggregate's value is journaled, and it cannot be {error}") from None
+    replies = collected.replies.values() if collected is not None else ()
     outcome = {
-        "collected": collected,
+        "collected": collected is not None,
         "value": value,
-        "accepted": [(reply.client, reply.weight, reply.metrics, reply.update) for reply in accepted.values()],
+        "accepted": [(reply.client, reply.weight, reply.metrics, reply.update) for reply in replies],
         "failures": gathered.failures,
+        "rest": (gathered.metrics, gathered.metrics_by_client, gathered.clients),
     }
-    for path in () if collected else spool.path.glob("*"):
-        path.unlink()
+    spool = collected.spool if collected is not None else spool
     put(spool.path, _OUTCOME, outcome)
+    return spool
 
 
 def load(spool: Spool) -> Gathered:
-    try:
-        outcome = codec.load(spool.path / _OUTCOME)
-    except (OSError, codec.Undecodable):
-        raise UsageError(f"{spool.path} is missing or damaged; restore the run's folder from a copy") from None
+    outcome = copy(spool.read(_OUTCOME))
     accepted = {
         index: Reply(index, weight=weight, metrics=metrics, update=update)
         for index, weight, metrics, update in outcome["accepted"]
     }
     value = Results(accepted, spool) if outcome["collected"] else outcome["value"]
-    return Gathered.of(value, accepted, outcome["failures"])
+    if "rest" not in outcome:  # format 1 has every client's weight and metrics instead
+        return Gathered.of(value, accepted, outcome["failures"])
+    metrics, by_client, clients = outcome["rest"]
+    return Gathered(value, metrics, by_client, clients, outcome["failures"])

@@ -1,7 +1,5 @@
 """What the server function is given: state, rounds, and exchanges with clients."""
 
-import numbers
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,24 +7,24 @@ from typing import Any
 import numpy as np
 
 from covey.core.errors import UsageError
-from covey.core.memory import ReusedMemory
 from covey.core.tracebacks import call_site
 from covey.core.values import UnsupportedValue, Value, jsonable, plain
-from covey.federated import cohort, replay
-from covey.federated.aggregate.collect import Collect
-from covey.federated.aggregate.fold import cut
-from covey.federated.aggregate.sums import Mean, Summation
-from covey.federated.fleet import Exchange, Fleet, Terms
-from covey.federated.folder import RunFolder, writing
-from covey.federated.layout import Layout
+from covey.federated import checks
+from covey.federated.aggregate.sums import Mean
+from covey.federated.asking import Asker
+from covey.federated.compression import Compression
+from covey.federated.fleet import Fleet
+from covey.federated.folder import RunFolder
+from covey.federated.gathering import Gatherer
 from covey.federated.moment import Moment
-from covey.federated.spool import Spool
+from covey.federated.privacy.options import Privacy
+from covey.federated.request import Request
+from covey.federated.secure.options import SecureAggregation
 from covey.federated.state import State
-from covey.federated.tally import Aggregate, Gathered, Tally
-from covey.federated.task import Call, Task
+from covey.federated.stream import Pace
+from covey.federated.tally import Aggregate, Gathered
+from covey.federated.task import Call
 from covey.federated.timeline import Timeline
-
-_MAX_DEADLINE = 1e9
 
 
 @dataclass(frozen=True)
@@ -48,13 +46,10 @@ class Run:
 
     def __init__(self, fleet: Fleet, folder: RunFolder, timeline: Timeline, seed: int, grouping: Sequence[int]) -> None:
         self._fleet = fleet
-        self._folder = folder
         self._timeline = timeline
-        self._grouping = grouping
+        self._gatherer = Gatherer(Asker(fleet, folder, timeline, grouping), seed)
         self._moment = Moment(seed, 0, 0, 0)
         self._rng = np.random.default_rng(self._moment.server_entropy())
-        self._totals = ReusedMemory()
-        self._visits: Counter[str] = Counter()
 
     @property
     def clients(self) -> Sequence[str]:
@@ -72,18 +67,22 @@ class Run:
         return self._timeline.state(initial)
 
     def rounds(self, n: int) -> Rounds:
-        """Yield 1 to `n`, skipping the rounds that are committed and committing each one as it ends."""
-        total, site = cohort.whole_number("the number of rounds", n, least=0), call_site()
+        """Yield 1 to `n`, skipping the rounds that are committed and committing each one as it ends.
+
+        The loop also ends when the privacy budget does not cover another round.
+        """
+        total, site = checks.whole_number("the number of rounds", n, least=0), call_site()
         self._timeline.settle()
 
         def begin() -> Iterator[int]:
-            rounds = self._timeline.rounds(total, site)
+            rounds = self._timeline.rounds(total, site, self._gatherer.may_play)
             try:
                 for round in rounds:
                     self._arrive()
                     yield round
             finally:
                 rounds.close()
+                self._gatherer.end_loop()
                 self._arrive()
 
         return Rounds(begin, total)
@@ -109,6 +108,11 @@ class Run:
         deadline: float | None = None,
         like: Value = None,
         aggregate: Aggregate = Mean(),  # noqa: B008
+        secure: bool | SecureAggregation = False,
+        privacy: Privacy | None = None,
+        compress: Compression | None = None,
+        max_weight: float | None = None,
+        relative: bool = True,
     ) -> Gathered:
         """Run a task on a cohort of clients and combine their results.
 
@@ -120,61 +124,46 @@ class Run:
             deadline: Seconds that a client has for its task.
             like: A value with the names, shapes and dtypes that results must have. Without it, the
                 majority decides.
-            aggregate: `Mean()`, `Sum()`, `Collect()`, or your own function of the accepted results.
+            aggregate: `Mean()`, `Sum()`, `Median()`, `Collect()` and so on, or your own function of the results.
+            secure: Let the server see only the sum.
+            privacy: `CentralDP(...)` or `LocalDP(...)`.
+            compress: `Quantize()` or `TopK(...)`.
+            max_weight: No client's weight counts for more.
+            relative: Clip, compress and discount what the task changed in the argument that has the results'
+                layout. Pass False if it returns something else in that layout, such as gradients.
         """
         self._timeline.settle()
-        _check(call, deadline, aggregate)
-        moment = self._moment
-        self._moment = moment._replace(call=moment.call + 1)
-        members, minimum = cohort.choose(self.clients, moment, clients, fraction, min_clients)
+        options = (secure, privacy, compress, max_weight, relative)
+        request = Request(call, clients, fraction, min_clients, deadline, like, aggregate, *options)
+        return self._gatherer.gather(request, self._next_moment())
 
-        # Outside a round there is no commit to skip by, so the outcome itself is journaled.
-        key = None if moment.round else self._visit(f"{moment.loop}/{call.task}/{call_site()}")
-        if key and (kept := self._folder.journal.exchange(key)):
-            return replay.load(kept)
+    def stream(
+        self, call: Call, *, concurrency: int, max_staleness: int = 20, discount: float = 0.5, **options: Any
+    ) -> Gathered:
+        """As `gather`, with the first results to come back. The other clients work on, for a later round.
 
-        spool = Spool(self._folder.journal.spools)
-        summation = aggregate if isinstance(aggregate, Summation) else None
-        layout = None if like is None else _layout_of(like, summation)
-        wants_layout = like is not None or not isinstance(aggregate, Collect)
-        terms = Terms(call.task, moment, len(members), layout, summation, wants_layout, deadline, spool.path)
-        groups = cut(members, self._grouping)
-        exchange = Exchange(
-            terms, (call.args, call.kwargs), groups, self._timeline.versions(members), minimum, self._timeline.epoch
-        )
-        tally = Tally(self._fleet, exchange, spool)
-        gathered = tally.gather(aggregate, self._totals)
-        self._timeline.accept({index: reply.version for index, reply in tally.accepted.items() if reply.version})
-        if key:
-            with writing(self._folder.path):
-                replay.save(gathered, tally.accepted, spool)
-            self._timeline.remember(key, spool)
-        return gathered
+        A result from an earlier round counts as its change to that round's model, made to this round's.
+
+        Args:
+            call: What clients start on from now.
+            concurrency: How many clients are kept at work.
+            max_staleness: A task that is more rounds behind is given up.
+            discount: A change that is `s` rounds old is divided by `(1 + s) ** discount`.
+            options: Those of `gather`. A count or a fraction says how many results make a round, 10 by
+                default, and a list who may take part. `like` is needed.
+        """
+        self._timeline.settle()
+        pace = Pace(concurrency, max_staleness, discount)
+        defaults = dict(Run.gather.__kwdefaults__ or {})
+        if unknown := sorted(options.keys() - defaults.keys()):
+            raise UsageError(f"stream() has no option {unknown[0]!r}")
+        return self._gatherer.stream(Request(call, **defaults | options), self._next_moment(), pace)
+
+    def _next_moment(self) -> Moment:
+        moment, self._moment = self._moment, self._moment._replace(call=self._moment.call + 1)
+        return moment
 
     def _arrive(self) -> None:
         self._moment = Moment(self._moment.seed, self._timeline.loop, self._timeline.round, 0)
         # In place, since the app may have kept `run.rng` in a variable.
         self._rng.bit_generator.state = np.random.PCG64(self._moment.server_entropy()).state
-
-    def _visit(self, place: str) -> str:
-        self._visits[place] += 1
-        return f"{place}/{self._visits[place]}"
-
-
-def _check(call: object, deadline: object, aggregate: object) -> None:
-    if not isinstance(call, Call):
-        task = call.name if isinstance(call, Task) else "task"
-        raise UsageError(f"gather() takes {task}.bind(...) of an @app.task function, not {call!r}")
-    if deadline is not None and not (isinstance(deadline, numbers.Real) and 0 < float(deadline) <= _MAX_DEADLINE):
-        raise UsageError(f"deadline is a number of seconds above 0, or None, not {deadline!r}")
-    if isinstance(aggregate, type):
-        raise UsageError(f"aggregate= takes an instance: write {aggregate.__name__}()")
-    if not (isinstance(aggregate, Summation) or callable(aggregate)):
-        raise UsageError(f"aggregate= takes Mean(), Sum(), Collect() or a function, not {aggregate!r}")
-
-
-def _layout_of(like: Value, summation: Summation | None) -> Layout:
-    try:
-        return Layout(plain(like), summation.python_int if summation else "int64")
-    except UnsupportedValue as error:
-        raise UsageError(f"like= was given {error}") from None

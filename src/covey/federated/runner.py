@@ -52,8 +52,8 @@ def open_run(out: Path, identity: Identity, *, resume: bool, force: bool) -> Ite
         try:
             yield folder
         except Exception:
-            # With nothing to keep, do not stand in the way of the same command after a fix.
-            if old is None and not journal.checkpoints():
+            # With nothing to keep, do not stand in the way of the same command after a fix. Privacy spent is kept.
+            if old is None and not journal.checkpoints() and not (journal.has_seals() and journal.charges()):
                 (folder.path / METRICS).unlink(missing_ok=True)
                 shutil.rmtree(journal.folder, ignore_errors=True)
                 with suppress(OSError):

@@ -6,6 +6,7 @@ import weakref
 from pathlib import Path
 
 from covey.core import codec, files
+from covey.core.errors import UsageError
 from covey.core.values import Value
 
 
@@ -17,6 +18,12 @@ class Spool:
         self._deletion = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
         if name:
             self.keep()
+
+    def read(self, name: str) -> Value:
+        try:
+            return codec.view(self.path / name)
+        except (OSError, codec.Undecodable):
+            raise UsageError(f"{self.path} is missing or damaged; restore the run's folder from a copy") from None
 
     def keep(self) -> None:
         self._deletion.detach()

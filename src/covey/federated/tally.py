@@ -4,9 +4,9 @@ import logging
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from covey.core.errors import CoveyError
@@ -14,9 +14,10 @@ from covey.core.memory import ReusedMemory
 from covey.core.values import Value
 from covey.federated.aggregate.collect import Results
 from covey.federated.aggregate.fold import Fold
+from covey.federated.aggregate.robust import TooFew
 from covey.federated.aggregate.sums import Summation
 from covey.federated.client import Result
-from covey.federated.fleet import Exchange, Fleet, Reply
+from covey.federated.fleet import Delivery, Exchange, Fleet, Reply
 from covey.federated.layout import Layout
 from covey.federated.spool import Spool
 
@@ -44,6 +45,7 @@ class Gathered:
     metrics_by_client: dict[int, dict[str, Any]]
     clients: list[int]  # those accepted
     failures: dict[int, str]
+    staleness: dict[int, int] = field(default_factory=dict)  # from `run.stream`, in order of arrival
 
     @classmethod
     def of(cls, value: Any, accepted: Mapping[int, Reply], failures: dict[int, str]) -> "Gathered":
@@ -52,7 +54,7 @@ class Gathered:
 
 
 class Tally:
-    def __init__(self, fleet: Fleet, exchange: Exchange, spool: Spool) -> None:
+    def __init__(self, fleet: Fleet, exchange: Exchange, spool: Spool, memory: ReusedMemory, quiet: bool) -> None:
         self.accepted: dict[int, Reply] = {}
         self._failed: dict[int, Reply] = {}
         self._reported = 0
@@ -60,11 +62,24 @@ class Tally:
         self._exchange = exchange
         self._terms = exchange.terms
         self._spool = spool
+        self._memory = memory
+        self._quiet = quiet
 
-    def gather(self, aggregate: Aggregate, memory: ReusedMemory) -> Gathered:
-        fold = Fold(self._exchange, aggregate, memory.take) if isinstance(aggregate, Summation) else None
+    @property
+    def versions(self) -> dict[int, bytes]:
+        """The new states of the accepted clients."""
+        return {index: reply.version for index, reply in self.accepted.items() if reply.version}
+
+    def deliveries(self) -> Generator[Delivery, None, None]:
+        return self._fleet.exchange(self._exchange)
+
+    def value_of(self, reply: Reply) -> Value:
+        return self._spool.read(reply.update) if reply.update else None
+
+    def gather(self, aggregate: Aggregate, deliveries: Generator[Delivery, None, None] | None = None) -> Gathered:
+        fold = Fold(self._exchange, aggregate, self._memory.take) if isinstance(aggregate, Summation) else None
         try:
-            self._receive(fold)
+            self._receive(deliveries or self.deliveries(), fold)
             layout = self._terms.like or self._keep_majority()
             if len(self.accepted) < self._exchange.minimum:
                 raise self._too_few()
@@ -75,14 +90,16 @@ class Tally:
                 value = self._finish(aggregate, fold, layout)
             else:
                 value = aggregate(Results(self.accepted, self._spool))
-        except BaseException:
-            self._fleet.forget(reply.version for reply in self.accepted.values() if reply.version)
+        except BaseException as error:
+            self._fleet.forget(self.versions.values())
+            if isinstance(error, TooFew):
+                raise RoundFailed(f"{self._terms.moment} failed: {error}", self._failures()) from None
             raise
         return Gathered.of(value, self.accepted, self._failures())
 
-    def _receive(self, fold: Fold | None) -> None:
+    def _receive(self, deliveries: Generator[Delivery, None, None], fold: Fold | None) -> None:
         started = time.monotonic()
-        with closing(self._fleet.exchange(self._exchange)) as deliveries:
+        with closing(deliveries):
             for delivery in deliveries:
                 for reply in delivery.replies:
                     (self._failed if reply.failure else self.accepted)[reply.client] = reply
@@ -108,7 +125,7 @@ class Tally:
 
     def _break_tie(self, leaders: Sequence[Layout]) -> Layout:
         """Side with the clients that sent back what they were given: that is the model."""
-        args, kwargs = self._exchange.arguments
+        args, kwargs, *_ = self._exchange.arguments
         given = [Layout(argument, leaders[0].python_int) for argument in (*args, *kwargs.values())]
         if len(echoes := [layout for layout in leaders if layout in given]) == 1:
             return echoes[0]
@@ -152,6 +169,8 @@ class Tally:
 
     def _report(self, done: bool = True) -> None:
         """Name the failures that have not been named yet, with the first traceback among them."""
+        if self._quiet:
+            return
         if self._reported < min(len(self._failed), _NAMED_FAILURES):
             failed = list(self._failed.values())
             first_raised = next((reply for reply in failed if reply.traceback), None)

@@ -4,11 +4,14 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Concatenate, Generic, ParamSpec
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec
 
 from covey.core.errors import UsageError
 from covey.core.values import UnsupportedValue, Value, plain
 from covey.federated.client import Client, Result
+
+if TYPE_CHECKING:
+    from covey.federated.wrapping import Step
 
 P = ParamSpec("P")
 
@@ -20,6 +23,7 @@ class Call:
     task: str
     args: tuple[Value, ...]
     kwargs: dict[str, Value]
+    steps: tuple["Step", ...] = ()  # a strategy's client half
 
 
 class Task(Generic[P]):

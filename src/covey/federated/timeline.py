@@ -8,7 +8,7 @@ import json
 import logging
 import math
 import sys
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from covey.core import values
@@ -20,6 +20,7 @@ from covey.federated.spool import Spool
 from covey.federated.state import State, States
 
 RESERVED = ("round", "loop")  # the keys of a line of metrics that we write ourselves
+_TIME = "virtual_seconds"
 
 logger = logging.getLogger("covey")
 
@@ -43,6 +44,7 @@ class Timeline:
     def __init__(self, folder: RunFolder, fleet: Fleet, progress: Progress | None) -> None:
         self.loop = 0
         self.round = 0
+        self._total = 0
         self.metrics: dict[str, Any] = {}
         self._folder = folder
         self._journal = folder.journal
@@ -61,22 +63,30 @@ class Timeline:
         last = self._checkpoints[max(self._checkpoints)] if self._checkpoints else None
         return f"{last.loop}-{last.round}" if last else "0-0"
 
+    @property
+    def rounds_left(self) -> int:
+        """With the one under way. What happens outside a loop counts as one."""
+        return self._total - self.round + 1 if self.round else 1
+
     def state(self, initial: dict[str, values.Value]) -> State:
         self._refuse_inside_round("run.state()")
         latest = self._journal.states(self._checkpoints[max(self._checkpoints)]) if self._checkpoints else None
         return self._states.add(initial, latest)
 
-    def rounds(self, total: int, site: str) -> Generator[int, None, None]:
+    def rounds(self, total: int, site: str, may_play: Callable[[int, int], bool]) -> Generator[int, None, None]:
+        """The loop ends before a round for which `may_play(loop, round)` is false."""
         self._refuse_inside_round("run.rounds()")
         self._commit_left()
         self._end_line()
         self.loop += 1
-        self._site = site
+        self._site, self._total = site, total
         done = self._fast_forward(total)
         if self._progress and done < total:
             self._progress.begin(done, total)
-        for self.round in range(done + 1, total + 1):
-            loop = self.loop
+        for round in range(done + 1, total + 1):
+            if not may_play(self.loop, round):
+                return
+            loop, self.round = self.loop, round
             try:
                 yield self.round
             except GeneratorExit:
@@ -117,11 +127,22 @@ class Timeline:
 
     def accept(self, versions: Mapping[int, bytes]) -> None:
         pending = self._changes.versions
-        self._fleet.forget([pending[index] for index in versions if index in pending])
+        # Not forgotten yet: a sealed result may name them, if this round is played again.
+        self._changes.superseded += (pending[index] for index in versions if index in pending)
         pending.update(versions)
 
-    def remember(self, key: str, spool: Spool) -> None:
+    def remember(self, key: str, spool: Spool | None) -> None:
         self._changes.exchanges[key] = spool
+
+    def note(self, key: str, value: Any) -> None:
+        """Keep something of Covey's own, in JSON, as `run.state` keeps the app's."""
+        self._changes.notes[key] = value
+
+    def noted(self, key: str) -> Any:
+        for changes in (self._changes, self._left.changes) if self._left else (self._changes,):
+            if key in changes.notes:
+                return changes.notes[key]
+        return self._journal.noted(key, self.loop)
 
     def _fast_forward(self, total: int) -> int:
         """Return the number of this loop's rounds that need not run."""
@@ -140,6 +161,8 @@ class Timeline:
         self._fleet.forget(self._changes.versions.values())
         self._changes = Changes()
         self._states.begin_loop(self._journal.states(checkpoint))
+        if self._fleet.now is not None:
+            self._fleet.now = self.noted(_TIME) or 0.0
         if checkpoint.left_early and checkpoint.round < total:
             logger.warning("loop %d was left in round %d, and stays finished", self.loop, checkpoint.round)
         if checkpoint.left_early or checkpoint.round >= total:
@@ -185,6 +208,8 @@ class Timeline:
 
     def _end_line(self) -> None:
         """Metrics logged outside a round get a line of their own: round 0 before any loop, null after one."""
+        if self.round and self._fleet.now is not None:
+            self.metrics[_TIME] = self._changes.notes[_TIME] = self._fleet.now
         if self.round or self.metrics:
             line: dict[str, Any] = {"round": self.round or (None if self.loop else 0)}
             if self.round and self.loop > 1:

@@ -51,7 +51,8 @@ def vet(result: object, terms: Terms, likely: Layout | None = None) -> Vetted:
             raise Refused(f"sent {error}") from None
         flat = flatten(value)
         if terms.wants_layout and not (layout and layout.fits(flat)):
-            layout = Layout(value, terms.summation.python_int if terms.summation else "int64")
+            counter = terms.like or terms.summation
+            layout = Layout(value, counter.python_int if counter else "int64")
             if terms.like:
                 raise Refused(terms.like.objection_to(layout))
     largest = 0.0
@@ -102,7 +103,7 @@ def _largest(thing: Value, terms: Terms) -> float:
     integral = isinstance(thing, int) or is_integral(dtype_name(array.dtype) or "")
     if not (integral or np.isfinite(array).all()):
         raise Refused("NaN" if np.isnan(array).any() else "infinity")
-    if not (terms.summation and array.size):
+    if not (terms.summation and array.size) or terms.summation.wraps:
         return 0
     number, parts = int if integral else float, (array.real, array.imag) if array.dtype.kind == "c" else (array,)
     largest: float = max(max(number(part.max()), -number(part.min())) for part in parts)

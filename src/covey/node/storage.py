@@ -84,12 +84,22 @@ class JobFolder:
 
         A task of a round that starts from an earlier epoch's version shows that one to be the committed
         one. Versions of this epoch stay, since the round may yet commit any of them, or be played again.
+        So do those of the epochs in which a stream's tasks are still out, and of any later one.
         """
-        current = f"{task.call.epoch}-"
-        if task.call.moment[2] and not (task.state or "").startswith(current):
+        now, kept = _place(task.call.epoch), set(map(_place, task.call.keeps))
+        if task.call.moment[2] and not (task.state and _place(task.state) >= now):
             for path in (self.path / "states").iterdir():
-                if path.name != task.state and not path.name.startswith(current):
+                if path.name != task.state and _place(path.name) < now and _place(path.name) not in kept:
                     path.unlink()
+
+    def vault(self, name: str) -> Path:
+        """What the client must never lose or take back, whatever becomes of the round."""
+        return self.path / f"vault-{name}"
 
     def delete(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
+
+
+def _place(epoch_or_version: str) -> tuple[tuple[int, str], ...]:
+    """The loop and the round, in a form that sorts as numbers do."""
+    return tuple((len(part), part) for part in epoch_or_version.split("-")[:2])

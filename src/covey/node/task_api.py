@@ -54,6 +54,8 @@ class _Handler(BaseHTTPRequestHandler):
                     self._next()
                 case [method, "v1", "task", part] if handle := _TASK_ROUTES.get((method, part)):
                     handle(self, self.server.desks.attempt_with(self.token) or self._refuse(401, "no such task"))
+                case ["GET" | "PUT", "v1", "vault", name] if name.isalpha() and name.isascii() and len(name) < 20:
+                    self._vault(self.server.desks.attempt_with(self.token) or self._refuse(401, "no such task"), name)
                 case [method, "v1", "host", *rest] if secrets.compare_digest(self.token, self.server.host_token):
                     self._host(method, rest)
                 case _:
@@ -83,6 +85,7 @@ class _Handler(BaseHTTPRequestHandler):
         described = {"token": attempt.token, "task": task.call.task, "moment": task.call.moment}
         client = {"name": self.server.name, "index": task.index, "count": task.count, "config": owner.config}
         inputs = {"arguments": task.call.arguments.inline, "has_state": task.state is not None}
+        inputs["parcel"] = task.call.parcels.get(task.index)
         self._answer({**described, **client, **inputs, "shares_logs": owner.shares_logs})
 
     def get_arguments(self, attempt: Attempt) -> None:
@@ -101,6 +104,14 @@ class _Handler(BaseHTTPRequestHandler):
         attempt.version = version
         self._answer(None)
 
+    def _vault(self, attempt: Attempt, name: str) -> None:
+        path = attempt.folder.vault(name)
+        if self.command == "GET":
+            return self._send_file(path) if path.exists() else self._begin(200, 0)
+        draft = path.with_suffix(".draft")
+        self._store(attempt, draft, durable=True, then=path)
+        return self._answer(None)
+
     def post_result(self, attempt: Attempt) -> None:
         try:
             report = Report.model_validate_json(self._message())
@@ -113,7 +124,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.desks.finish(attempt, report)
         self._answer(None)
 
-    def _store(self, attempt: Attempt, path: Path, durable: bool) -> str:
+    def _store(self, attempt: Attempt, path: Path, durable: bool, then: Path | None = None) -> str:
         try:
             hash = hashlib.sha256()
 
@@ -125,6 +136,10 @@ class _Handler(BaseHTTPRequestHandler):
                     yield piece
 
             files.write(path, hashed(), durable=durable)
+            if then:
+                path.chmod(0o600)
+                path.replace(then)
+                files.sync(then.parent)
             return hash.hexdigest()
         except OSError as error:
             if not isinstance(error, ConnectionError):

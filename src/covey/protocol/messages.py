@@ -146,6 +146,8 @@ class Call(BaseModel):
     moment: tuple[int, Count, Count, Count] = Field(description="Seed, loop, round, call.")
     epoch: Id = Field(description="Names the run's last commit. Tasks of other epochs are over.")
     arguments: Payload
+    keeps: list[Id] = Field([], description="Other epochs whose tasks go on, in an asynchronous run.")
+    parcels: dict[Count, str] = Field({}, description="What goes to one client alone, in base64. A node gets its own.")
 
 
 class Assignment(BaseModel):
@@ -192,6 +194,15 @@ class Answers(BaseModel):
     exchange: Id
     reports: list[tuple[int, Report]] = Field(description="By client, in order of arrival.")
     absent: list[int] = Field(description="Clients still to report, whose nodes have not come back in time.")
+
+
+class Awaited(BaseModel):
+    exchanges: list[Id]
+
+
+class Ended(BaseModel):
+    answered: list[Id] = Field(description="The exchanges that wait for nobody, in the order of their last reports.")
+    absent: list[Id] = Field(description="Those that wait only for nodes that have not come back in time.")
 
 
 class Outcome(BaseModel):

@@ -12,6 +12,7 @@ PULLED_MARK = ".covey-job"  # in a folder of outputs, with the id of the job tha
 # A payload up to this size travels inside its message, which spares a request and a sync.
 INLINE_BYTES = 32 << 10
 MAX_MESSAGE_BYTES = 8 << 20
+MAX_LEADER_MESSAGE_BYTES = 128 << 20  # a secure exchange has a parcel for each client
 MAX_LOG_CHARACTERS = 64 << 10
 
 POLL_SECONDS = 3.0  # the longest that a node's poll is held, and so its heartbeat

@@ -26,7 +26,7 @@ from covey.core.supervisor import describe_exit
 from covey.runtimes.launcher import Launcher
 
 # What Covey's own worker side imports.
-_WORKER_NEEDS = ("numpy>=2", "ml_dtypes", "safetensors")
+_WORKER_NEEDS = ("numpy>=2", "ml_dtypes", "safetensors", "cryptography>=44")
 # A marker that is never true keeps uv from fetching Covey even when a dependency asks for it.
 _OVERRIDES = "covey; sys_platform == 'never'\n"
 _LOCK_RETRY_SECONDS = 0.05

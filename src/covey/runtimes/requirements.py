@@ -3,6 +3,7 @@
 import platform
 import sys
 import tomllib
+from importlib import metadata
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,20 @@ def declared(entry: Path) -> list[str]:
     if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
         raise UsageError(f"'dependencies' in {where} must be a list of strings, such as [\"scipy>=1.14\"]")
     # Covey is not on PyPI, so whatever has that name there is a stranger's.
-    return [line.strip() for line in lines if _name(line, where) != "covey"]
+    wanted = []
+    for line in lines:
+        requirement = _requirement(line, where)
+        is_ours = canonicalize_name(requirement.name) == "covey"
+        wanted += (
+            [need for extra in sorted(requirement.extras) for need in _extra(extra)] if is_ours else [line.strip()]
+        )
+    return wanted
+
+
+def _extra(name: str) -> list[str]:
+    """What `covey[name]` adds."""
+    needs = [(line.partition(";")[0].strip(), Requirement(line).marker) for line in metadata.requires("covey") or ()]
+    return [need for need, marker in needs if marker and marker.evaluate({"extra": name})]
 
 
 def _read(path: Path) -> str:
@@ -81,9 +95,9 @@ def _check_python(wanted: object, where: str) -> None:
         )
 
 
-def _name(line: str, where: str) -> str:
+def _requirement(line: str, where: str) -> Requirement:
     try:
-        return canonicalize_name(Requirement(line.strip()).name)
+        return Requirement(line.strip())
     except InvalidRequirement as error:
         reason = str(error).partition("\n")[0]
         raise UsageError(f"{line!r} in {where} is not a requirement ({reason}); write it like 'scipy>=1.14'") from None

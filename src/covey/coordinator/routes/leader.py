@@ -9,7 +9,7 @@ from covey.coordinator import scheduler
 from covey.coordinator.board import OpenExchange
 from covey.coordinator.gate import Leader, Visit
 from covey.coordinator.store import jobs, tasks
-from covey.protocol.messages import Answers, Count, ExchangeRequest, Id, Job, Outcome
+from covey.protocol.messages import Answers, Awaited, Count, Ended, ExchangeRequest, Id, Job, Outcome
 
 router = APIRouter(prefix="/v1/leader", tags=["leader"])
 
@@ -23,16 +23,17 @@ async def open_exchange(visit: Leader, request: ExchangeRequest, wait: Wait = 0)
     job, call = active.job, request.call
     if not all(client < len(job.nodes) for client, _ in request.cohort):
         raise HTTPException(422, f"the job has only {len(job.nodes)} clients")
-    id = hashlib.sha256(f"{job.id} {request.model_dump_json()}".encode()).hexdigest()[:24]
+    content = request.model_dump_json(exclude={"call": {"keeps"} if call.parcels else {"keeps", "parcels"}})
+    id = hashlib.sha256(f"{job.id} {content}".encode()).hexdigest()[:24]
     await coordinator.db.run(tasks.open_exchange, job.id, leader.lease, id, request)
     _renew(visit)  # the job may have been cancelled meanwhile
 
     had_blobs = coordinator.board.blobs_of(job.id)
-    coordinator.board.keep_epoch(job.id, call.epoch)
+    coordinator.board.keep_epochs(job.id, {call.epoch, *call.keeps})
     if had_blobs or active.epoch is None:
         needed = {job.spec.bundle.digest, call.arguments.blob or "", *coordinator.board.blobs_of(job.id)}
         coordinator.home.job(job.id).blobs.sweep(needed, as_spares=True)
-    if active.epoch != call.epoch:
+    if active.epoch != call.epoch and call.epoch not in call.keeps:  # or else it is an old task, asked for again
         active.epoch, active.crashes, active.note = call.epoch, 0, None
     return await _answers(visit, coordinator.board.post(job, id, call, dict(request.cohort)), 0, wait)
 
@@ -48,6 +49,20 @@ async def close_exchange(visit: Leader, id: Id) -> None:
     exchange = _exchange(visit, id)
     await visit.coordinator.db.run(tasks.close_exchange, visit.caller.id, visit.caller.hash, id)
     visit.coordinator.board.withdraw(exchange)
+
+
+@router.post("/endings")
+async def endings(visit: Leader, awaited: Awaited, wait: Wait = 0) -> Ended:
+    """Wait until one of these exchanges has all its answers."""
+    exchanges, presence = [_exchange(visit, id) for id in awaited.exchanges], visit.coordinator.presence
+    if all(exchange.unanswered for exchange in exchanges):
+        await visit.coordinator.board.endings[visit.caller.id].wait(wait)
+    exchanges.sort(key=lambda exchange: exchange.last_report)
+    waiting = [exchange for exchange in exchanges if exchange.unanswered]
+    return Ended(
+        answered=[exchange.id for exchange in exchanges if not exchange.unanswered],
+        absent=[one.id for one in waiting if all(presence.is_absent(one.job.nodes[at]) for at in one.unanswered)],
+    )
 
 
 @router.post("/begin")

@@ -16,7 +16,7 @@ from covey.protocol.messages import Call, ExchangeRequest, Report
 _OF_EXCHANGE = tasks.c.exchange == sa.bindparam("of")
 _UNANSWERED = tasks.c.report.is_(None)
 _DROP_OTHER_EPOCHS = exchanges.delete().where(
-    exchanges.c.job == sa.bindparam("of"), exchanges.c.epoch != sa.bindparam("current")
+    exchanges.c.job == sa.bindparam("of"), exchanges.c.epoch.not_in(sa.bindparam("live", expanding=True))
 )
 _ADD_EXCHANGE, _ADD_TASKS = exchanges.insert(), tasks.insert()
 _CLIENTS = sa.select(tasks.c.client).where(_OF_EXCHANGE)
@@ -34,7 +34,7 @@ def open_exchange(db: Connection, job: str, lease: str, id: str, request: Exchan
     """Add the tasks that are not there yet, and drop those of rounds that have since committed."""
     jobs.check_lease(db, job, lease)
     call = request.call
-    db.execute(_DROP_OTHER_EPOCHS, {"of": job, "current": call.epoch})
+    db.execute(_DROP_OTHER_EPOCHS, {"of": job, "live": [call.epoch, *call.keeps]})
     if not (present := set(db.execute(_CLIENTS, {"of": id}).scalars())):
         db.execute(_ADD_EXCHANGE, {"id": id, "job": job, "epoch": call.epoch, "call": call.model_dump_json()})
     if rows := [{"exchange": id, "client": c, "state": state} for c, state in request.cohort if c not in present]:

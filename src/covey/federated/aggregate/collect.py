@@ -15,7 +15,7 @@ class Results(Mapping[int, Result]):
 
     def __init__(self, replies: Mapping[int, Reply], spool: Spool) -> None:
         self.replies = replies
-        self._spool = spool
+        self.spool = spool
 
     def __getitem__(self, index: int) -> Result:
         reply = self.replies[index]
@@ -25,7 +25,7 @@ class Results(Mapping[int, Result]):
     def file(self, index: int) -> Path | None:
         """Where this client's value waits, encoded, unless it is None."""
         update = self.replies[index].update
-        return self._spool.path / update if update else None
+        return self.spool.path / update if update else None
 
     def __contains__(self, index: object) -> bool:
         return index in self.replies

@@ -22,6 +22,7 @@ class Summation(ABC):
     total: ClassVar[type[Accumulator]]
     weighted: ClassVar[bool]
     python_int: ClassVar[str]
+    wraps: ClassVar[bool] = False
 
     @abstractmethod
     def finish(self, total: Accumulator, weight: float, layout: Layout) -> Value:
@@ -56,6 +57,12 @@ class Sum(Summation):
 
     def finish(self, total: Accumulator, weight: float, layout: Layout) -> Value:
         return layout.fill(total.arrays)
+
+
+class WrappingSum(Sum):
+    """Adds integers modulo 2^64, as masks need."""
+
+    wraps = True
 
 
 def narrow(wide: Array, name: str) -> Array:

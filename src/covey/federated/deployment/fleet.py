@@ -1,41 +1,62 @@
 """The fleet of enrolled nodes, reached through the coordinator."""
 
+import base64
 import logging
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from covey.core import codec, linux
 from covey.core.blobs import Blobs
-from covey.core.errors import sample
+from covey.core.errors import CoveyError, sample
 from covey.federated import spool
 from covey.federated.client import Result
 from covey.federated.deployment import payloads
-from covey.federated.fleet import Delivery, Exchange, Reply, Terms
+from covey.federated.fleet import Delivery, Exchange, Flight, Reply
 from covey.federated.folder import writing
+from covey.federated.moment import Moment
 from covey.federated.perform import late
 from covey.federated.sites import Sites
 from covey.federated.vetting import Refused, vet
+from covey.federated.wrapping import Wrapping
 from covey.protocol.states import COME_BACK_SECONDS
 
 logger = logging.getLogger("covey")
 
 _WAIT_SECONDS = 1.0
 _LARGE_BYTES = 16 << 20
+_SILENT = f"fell silent, and did not come back within {COME_BACK_SECONDS:g} s"
+
+
+@dataclass
+class _Flying:
+    id: str  # of its exchange
+    epoch: str
+    deadline: float | None
+    since: float
+    failure: str | None = None
 
 
 class NodeFleet:
+    now: float | None = None
+
     def __init__(self, call: Callable[..., Any], names: Sites, blobs: Blobs) -> None:
         self.names = names
         self._call = call
         self._blobs = blobs
+        self._flights: dict[int, _Flying] = {}
+        self._epoch = ""
+        self._kept: set[str] = set()  # the epochs of all the flights that the round under way has had
+        self._launched: tuple[Moment, dict[str, str]] | None = None  # the latest call's payload
 
     def exchange(self, exchange: Exchange) -> Generator[Delivery, None, None]:
         terms = exchange.terms
         unanswered = {client for group in exchange.groups for client in group}
         left = terms.deadline or float("inf")
         received = accepted = 0
-        id, request, awaited = None, self._request(exchange, unanswered), set[int]()
+        id, request, awaited = None, self._request(exchange, unanswered, self._keeps(exchange.epoch)), set[int]()
         try:
             while unanswered:
                 wait, asked = min(max(left, 0), _WAIT_SECONDS), time.monotonic()
@@ -47,7 +68,7 @@ class NodeFleet:
                 left -= min(time.monotonic() - asked, wait + _WAIT_SECONDS)
                 id, received = answers["exchange"], received + len(answers["reports"])
                 for client, report in answers["reports"]:
-                    reply = self._reply(terms, client, report)
+                    reply = self._reply(exchange, client, report)
                     unanswered.remove(client)
                     accepted += not reply.failure
                     yield Delivery([reply])
@@ -57,7 +78,7 @@ class NodeFleet:
                 if terms.deadline and left <= 0:
                     reason = late(terms.deadline)
                 elif all_absent and not are_needed:
-                    reason = f"fell silent, and did not come back within {COME_BACK_SECONDS:g} s"
+                    reason = _SILENT
                 else:
                     if all_absent and awaited != unanswered:
                         awaited, names = set(unanswered), sample([self.names[client] for client in sorted(unanswered)])
@@ -71,43 +92,104 @@ class NodeFleet:
             if id and unanswered:
                 self._call("DELETE", f"/v1/leader/exchanges/{id}")
 
+    def launch(self, flights: Sequence[Flight], epoch: str) -> None:
+        """Each is an exchange of its own. After a crash the same request finds its task, or its report."""
+        keeps = self._keeps(epoch) | {flight.exchange.epoch for flight in flights}
+        for client, exchange, _ in flights:
+            if not self._launched or self._launched[0] != exchange.terms.moment:
+                self._launched = exchange.terms.moment, self._payload(exchange)
+            others = keeps - {epoch} if exchange.epoch == epoch else keeps | {epoch}
+            request = self._request(exchange, [client], others, self._launched[1])
+            id = self._call("POST", "/v1/leader/exchanges", request)["exchange"]
+            self._flights[client] = _Flying(id, exchange.epoch, exchange.terms.deadline, time.monotonic())
+        self._kept |= keeps
+
+    def recall(self, clients: Iterable[int]) -> None:
+        for client in clients:
+            with suppress(CoveyError):  # the loop may be ending because the job is
+                self._call("DELETE", f"/v1/leader/exchanges/{self._flights.pop(client).id}")
+
+    def first_back(self, clients: Sequence[int], patient: bool) -> int:
+        by_id, said = {self._flights[client].id: client for client in clients}, False
+        while True:
+            ended = self._call("POST", f"/v1/leader/endings?wait={_WAIT_SECONDS / 4}", {"exchanges": list(by_id)})
+            if ended["answered"]:
+                return by_id[ended["answered"][0]]
+            for client in clients:
+                flying = self._flights[client]
+                if flying.deadline and time.monotonic() - flying.since > flying.deadline:
+                    flying.failure = late(flying.deadline)
+                elif flying.id in ended["absent"] and not patient:
+                    flying.failure = _SILENT
+                if flying.failure:
+                    return client
+            if ended["absent"] and not said:
+                logger.warning("the round waits for %s", sample([self.names[by_id[id]] for id in ended["absent"]]))
+                said = True
+
+    def land(self, exchange: Exchange) -> Generator[Delivery, None, None]:
+        for (client,) in exchange.groups:
+            if failure := self._flights[client].failure:
+                self.recall([client])
+                yield Delivery([Reply(client, failure)])
+            else:
+                ((_, report),) = self._call("GET", f"/v1/leader/exchanges/{self._flights.pop(client).id}")["reports"]
+                yield Delivery([self._reply(exchange, client, report)])
+
     def forget(self, versions: Iterable[bytes]) -> None:
         """Nothing to send: a node tells from its next task which states are over."""
 
-    def _request(self, exchange: Exchange, cohort: Iterable[int]) -> dict[str, Any]:
-        chunks, terms = codec.encode(exchange.arguments), exchange.terms
+    def _keeps(self, epoch: str) -> set[str]:
+        """The earlier epochs that the coordinator must not drop yet."""
+        if epoch != self._epoch:
+            self._epoch, self._kept = epoch, {flying.epoch for flying in self._flights.values()}
+        return self._kept - {epoch}
+
+    def _payload(self, exchange: Exchange) -> dict[str, str]:
+        chunks = codec.encode(exchange.arguments)
         if sum(map(len, chunks)) > _LARGE_BYTES:
             linux.release_freed_memory()  # last round's model, before this round's total is made
         with writing(self._blobs.folder):
-            arguments = (
+            return (
                 {"inline": payloads.to_text(chunks)} if payloads.is_small(chunks) else {"blob": self._blobs.put(chunks)}
             )
+
+    def _request(
+        self, exchange: Exchange, cohort: Iterable[int], keeps: set[str], payload: dict[str, str] | None = None
+    ) -> dict[str, Any]:
+        call = {"task": exchange.terms.task, "moment": exchange.terms.moment, "epoch": exchange.epoch}
+        parcels = {client: base64.b64encode(parcel).decode() for client, parcel in exchange.parcels.items()}
         return {
-            "call": {"task": terms.task, "moment": terms.moment, "epoch": exchange.epoch, "arguments": arguments},
+            "call": call
+            | {"arguments": payload or self._payload(exchange), "keeps": sorted(keeps), "parcels": parcels},
             "cohort": [(client, exchange.versions.get(client, b"").decode() or None) for client in sorted(cohort)],
         }
 
-    def _reply(self, terms: Terms, client: int, report: Mapping[str, Any]) -> Reply:
+    def _reply(self, exchange: Exchange, client: int, report: Mapping[str, Any]) -> Reply:
         """The worker has checked its result, but nothing from a node is believed."""
         if report["failure"]:
             return Reply(client, report["failure"], report["traceback"])
+        terms, is_wrapped = exchange.terms, len(exchange.arguments) > 2
         inline, blob = ((report["value"] or {}).get(form) for form in ("inline", "blob"))
         try:
             value = payloads.from_text(inline) if inline else codec.view(self._blobs.path(blob)) if blob else None
             match payloads.from_text(report["summary"] or ""):
                 case {"weight": weight, "metrics": metrics}:
-                    vetted = vet(Result(value, weight, metrics), terms)
+                    result = Result(value, weight, metrics)
                 case _:
                     raise Refused("sent no weight and metrics")
+            if is_wrapped:
+                result = Wrapping.of(exchange.arguments).receive(result, terms, exchange.arguments)
+            vetted = vet(result, terms)
         except codec.Undecodable as error:
             return Reply(client, f"sent what is {error}")
         except Refused as refusal:
             return Reply(client, str(refusal))
 
-        update = None if value is None else str(client)
+        update = None if vetted.value is None else str(client)
         with writing(terms.spool):
-            if update and inline:
-                spool.put(terms.spool, update, value)
+            if update and (inline or result.value is not value):
+                spool.put(terms.spool, update, vetted.value)
             elif update:
                 terms.spool.mkdir(exist_ok=True)
                 (terms.spool / update).hardlink_to(self._blobs.path(str(blob)))

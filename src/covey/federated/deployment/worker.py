@@ -1,5 +1,6 @@
 """The warm worker of one job on a node: pull a task from the node's task API, do it, push the result."""
 
+import base64
 import os
 import socket
 import sys
@@ -13,10 +14,11 @@ from covey.core.files import Buffer
 from covey.core.memory import ReusedMemory
 from covey.core.tracebacks import explain, users_frames
 from covey.core.values import Value
+from covey.federated.called import Member
 from covey.federated.deployment import payloads
 from covey.federated.fleet import Terms
 from covey.federated.moment import Moment
-from covey.federated.perform import Member, Stage, describe_failure
+from covey.federated.perform import Stage, describe_failure
 from covey.federated.source import AppFile
 from covey.protocol.link import Body, Link, Rejected, Unavailable
 from covey.protocol.states import MAX_LOG_CHARACTERS
@@ -51,11 +53,15 @@ class _Task:
 
     def _perform(self, tasks: dict[str, Any], outs: Path) -> dict[str, Any]:
         brief, pid = self._brief, os.getpid()
-        stage = Stage(tasks, brief["count"], self, outs, describe=self._describe, discreet=not brief["shares_logs"])
+        discreet = not brief["shares_logs"]
+        stage = Stage(tasks, brief["count"], self, outs, describe=self._describe, discreet=discreet, believed=False)
         terms = Terms(brief["task"], Moment(*brief["moment"]), brief["count"], None, None, False, None, outs)
-        member = Member(brief["index"], brief["name"], brief["config"], _HELD if brief["has_state"] else None)
+        parcel = base64.b64decode(brief.get("parcel") or "")
+        member = Member(brief["index"], brief["name"], brief["config"], _HELD if brief["has_state"] else None, parcel)
         inline = brief["arguments"]
-        reply, vetted = stage.perform(terms, payloads.from_text(inline) if inline else self._get("arguments"), member)
+        reply, vetted = stage.perform(
+            terms, payloads.from_text(inline) if inline else self._get("task/arguments"), member
+        )
         if os.getpid() != pid:  # the task has forked, and the fork has returned to us
             os._exit(0)
         if vetted is None:
@@ -67,7 +73,7 @@ class _Task:
             if payloads.is_small(chunks := codec.encode(vetted.value)):
                 report["value"] = {"inline": payloads.to_text(chunks)}
             else:
-                self._put("value", chunks)
+                self._put("task/value", chunks)
         return report
 
     def _describe(self, error: BaseException) -> tuple[str, str]:
@@ -80,25 +86,37 @@ class _Task:
         return f"raised {kind}", f"{users_frames(error)}{kind} (its message stays in the node's log)"
 
     def load(self, version: bytes | None) -> Value:
-        return {} if version is None else self._get("state")
+        return {} if version is None else self._get("task/state")
 
     def save(self, state: Value) -> bytes:
-        self._put("state", codec.encode(state))
+        self._put("task/state", codec.encode(state))
         return _HELD
 
+    def withdraw(self, client: int, name: str) -> Value:
+        return self._get(f"vault/{name}")
+
+    def deposit(self, client: int, name: str, value: Value) -> None:
+        self._put(f"vault/{name}", codec.encode(value))
+
+    def secret(self, client: int) -> bytes:
+        if not (secret := self.withdraw(client, "secret")):
+            self.deposit(client, "secret", secret := os.urandom(32))
+        return bytes(secret)
+
     def _get(self, part: str) -> Value:
-        with self._link.request("GET", f"/v1/task/{part}", timeout=None) as response:
+        with self._link.request("GET", f"/v1/{part}", timeout=None) as response:
             rest = whole = self._memory.take(response.length or 0)
             while rest:
                 rest = rest[self._link.read_into(response, rest) :]
-        return codec.decode(whole)
+            response.read()
+        return codec.decode(whole) if whole else None
 
     def _put(self, part: str, chunks: list[Buffer]) -> None:
         def send(stream: socket.socket) -> None:
             for chunk in chunks:
                 stream.sendall(chunk)
 
-        with self._link.request("PUT", f"/v1/task/{part}", Body(sum(map(len, chunks)), send), timeout=None) as response:
+        with self._link.request("PUT", f"/v1/{part}", Body(sum(map(len, chunks)), send), timeout=None) as response:
             response.read()
 
 

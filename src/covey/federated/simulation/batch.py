@@ -10,10 +10,11 @@ from covey.core.arrays import Array
 from covey.core.values import Value, Where, copy
 from covey.federated import spool
 from covey.federated.aggregate.accumulator import Accumulator, Allocate
+from covey.federated.called import Member
 from covey.federated.fleet import Exchange, Reply, Terms
 from covey.federated.folder import writing
 from covey.federated.layout import Layout
-from covey.federated.perform import Member, Stage
+from covey.federated.perform import Stage
 from covey.federated.sites import Roster
 
 
@@ -42,7 +43,9 @@ def plan(exchange: Exchange, roster: Roster, workers: int, quick_tasks: bool = F
     """
     whole = len(exchange.groups) if quick_tasks else len(exchange.groups) // workers * workers
     for number, group in enumerate(exchange.groups):
-        members = [Member(i, roster[i], roster.config(i), exchange.versions.get(i)) for i in group]
+        members = [
+            Member(i, roster[i], roster.config(i), exchange.versions.get(i), exchange.parcels.get(i)) for i in group
+        ]
         if exchange.terms.summation and number < whole:
             yield Batch(members, sums=True)
         else:

@@ -1,4 +1,4 @@
-"""The fleet of warm worker processes."""
+"""The workforce of warm worker processes."""
 
 import math
 import pickle
@@ -8,12 +8,12 @@ from collections.abc import Generator, Iterable, Sequence
 
 from covey.core import codec
 from covey.core.shared import Mailbox, SharedMemory
-from covey.federated.client_state import ClientStates
 from covey.federated.fleet import Delivery, Exchange
 from covey.federated.folder import RunFolder
 from covey.federated.simulation.batch import plan
 from covey.federated.simulation.lane import Lane
 from covey.federated.simulation.shipping import PickledApp
+from covey.federated.simulation.store import ClientStore
 from covey.federated.simulation.worker import Setup
 from covey.federated.sites import Roster
 from covey.federated.source import AppFile
@@ -28,10 +28,10 @@ class Pool:
     def __init__(
         self, source: AppFile | PickledApp, roster: Roster, folder: RunFolder, workers: int, threads: int
     ) -> None:
-        self.names = roster
-        self._states = ClientStates(folder.journal.clients)
+        self._roster = roster
+        self._states = ClientStore(folder.journal.folder)
         self._setup = Mailbox()
-        self._setup.post(Setup(source, len(roster), folder.journal.clients, folder.client_outs))
+        self._setup.post(Setup(source, len(roster), folder.journal.folder, folder.client_outs))
         self._arguments = SharedMemory()
         self._task_seconds: dict[str, float] = {}
         self._lanes = [Lane(number, threads, (self._setup.fd, self._arguments.fd)) for number in range(workers)]
@@ -46,7 +46,7 @@ class Pool:
         # Left to add every update itself, this process would be slower than the few workers with a group.
         crowd = len(self._lanes) * (_HAND_OVER_SECONDS + size / _HAND_OVER_BYTES_A_SECOND)
         quick = self._task_seconds.get(exchange.terms.task, math.inf) < crowd
-        batches = plan(exchange, self.names, len(self._lanes), quick)
+        batches = plan(exchange, self._roster, len(self._lanes), quick)
 
         def feed(lane: Lane) -> None:
             if batch := next(batches, None):

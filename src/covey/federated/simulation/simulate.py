@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,16 @@ from covey.core import linux
 from covey.core.errors import UsageError
 from covey.federated import settings
 from covey.federated.app import App
-from covey.federated.client_state import ClientStates
-from covey.federated.cohort import whole_number
-from covey.federated.fleet import Fleet
+from covey.federated.checks import whole_number
+from covey.federated.fleet import Workforce
 from covey.federated.identity import identify
+from covey.federated.journal import Journal
 from covey.federated.runner import Outcome, lead, open_run
-from covey.federated.simulation.inline import InlineFleet
+from covey.federated.simulation.clock import ClockedFleet, VirtualClock
+from covey.federated.simulation.inline import Inline
 from covey.federated.simulation.pool import Pool
 from covey.federated.simulation.shipping import PickledApp
+from covey.federated.simulation.store import ClientStore
 from covey.federated.sites import Roster
 from covey.federated.source import AppFile, refuse_while_loading
 from covey.federated.timeline import Progress
@@ -36,6 +38,7 @@ class Simulation:
     resume: bool
     force: bool
     settings: Mapping[str, Any]
+    clock: Mapping[str, Any] | None
 
     def run(self, app: App, file: AppFile | None = None, progress: Progress | None = None) -> Outcome:
         refuse_while_loading()
@@ -47,22 +50,28 @@ class Simulation:
         if self.force and not self.resume:
             raise UsageError("--force goes with --resume; a run is never overwritten")
         values = settings.resolve(app._server_function(), self.settings)
-        identity = identify(app, {"clients": self.roster.describe(), "seed": seed, "threads": threads}, values)
+        clock = None if self.clock is None else VirtualClock.of(self.clock)
+        options = {
+            "clients": self.roster.describe(),
+            "seed": seed,
+            "threads": threads,
+            "clock": clock and asdict(clock),
+        }
+        identity = identify(app, options, values)
 
         with ExitStack() as stack:
             out = self.out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="covey-")))
             folder = stack.enter_context(open_run(out, identity, resume=self.resume, force=self.force))
-            states = ClientStates(folder.journal.clients)
-            states.keep_only(folder.journal.all_versions())
-            stack.callback(lambda: states.keep_only(folder.journal.all_versions()))
-            fleet: Fleet
+            _sweep_states(folder.journal)
+            stack.callback(_sweep_states, folder.journal)
+            workforce: Workforce
             if workers:
                 pool = Pool(file or PickledApp.of(app), self.roster, folder, workers, threads)
-                fleet = stack.enter_context(closing(pool))
+                workforce = stack.enter_context(closing(pool))
                 pool.warm_up()
             else:
-                fleet = InlineFleet(app, self.roster, folder, threads)
-            return lead(app, fleet, folder, seed, values, progress)
+                workforce = Inline(app, self.roster, folder, threads)
+            return lead(app, ClockedFleet(workforce, self.roster, clock), folder, seed, values, progress)
 
     def _workers(self, threads: int) -> int:
         if self.workers is None:
@@ -70,3 +79,8 @@ class Simulation:
         if whole_number("workers", self.workers, least=0) > MAX_WORKERS:
             raise UsageError(f"a simulation has at most {MAX_WORKERS} workers; one for each core is the best")
         return int(self.workers)
+
+
+def _sweep_states(journal: Journal) -> None:
+    if not journal.has_seals():  # which may name states that no commit does
+        ClientStore(journal.folder).keep_only(journal.all_versions())

@@ -12,17 +12,17 @@ from typing import NamedTuple
 from covey.core import codec, linux
 from covey.core.errors import CoveyError
 from covey.core.shared import Mailbox, SharedMemory
-from covey.federated.client_state import ClientStates
 from covey.federated.perform import Stage
 from covey.federated.simulation.batch import Batch, work
 from covey.federated.simulation.shipping import PickledApp
+from covey.federated.simulation.store import ClientStore
 from covey.federated.source import AppFile
 
 
 class Setup(NamedTuple):
     source: AppFile | PickledApp
     clients: int
-    states: Path
+    journal: Path
     outs: Path
 
 
@@ -71,7 +71,7 @@ def main() -> None:
 
 
 def _stage(setup: Setup) -> Stage:
-    return Stage(setup.source.load()._tasks, setup.clients, ClientStates(setup.states), setup.outs)
+    return Stage(setup.source.load()._tasks, setup.clients, ClientStore(setup.journal), setup.outs)
 
 
 def _post(mailbox: Mailbox, worker: int, note: object) -> None:

@@ -1,75 +1,66 @@
-"""Federated averaging."""
+"""Federated averaging, and the form of it that outlasts a bad round."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import logging
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-from covey.core.arrays import Arrays
-from covey.core.errors import UsageError
-from covey.federated.run import Run
-from covey.federated.task import Task
-from covey.federated.timeline import RESERVED
+from covey.federated import checks, cohort
+from covey.federated.state import State
+from covey.federated.strategies.strategy import Ask, Strategy
+from covey.federated.tally import Gathered, RoundFailed
 
-_COHORT_OPTIONS = ("clients", "fraction", "min_clients")
+logger = logging.getLogger("covey")
 
 
 @dataclass(frozen=True)
-class FedAvg:
+class FedAvg(Strategy):
     """Each round, the model becomes the weighted mean of the models that a cohort trained from it.
 
     McMahan et al., "Communication-Efficient Learning of Deep Networks from Decentralized Data", 2017.
     """
 
-    def fit(
-        self,
-        run: Run,
-        task: Task[...],
-        model: Arrays,
-        *,
-        rounds: int,
-        args: Mapping[str, Any] | Callable[[int], Mapping[str, Any]] | None = None,
-        evaluate: Task[...] | None = None,
-        evaluate_clients: int | Sequence[str | int] | None = None,
-        on_round: Callable[[int, Arrays, dict[str, Any]], bool | None] | None = None,
-        **options: Any,
-    ) -> Arrays:
-        """Train `model` and return it.
 
-        Args:
-            run: The server function's run.
-            task: Called as `task(client, model, **args)`; returns the trained model. Its metrics are logged.
-            model: Where training starts.
-            rounds: How many.
-            args: More arguments for `task`, or a function from the round to them.
-            evaluate: Called as `evaluate(client, model)` after each round. Its metrics are logged with
-                the prefix `eval_`.
-            evaluate_clients: Who evaluates, as for `clients`. By default, a cohort chosen as for training.
-            on_round: Called on the server as `on_round(round, model, metrics)`. It may call `run.log`, and
-                stops the run by returning True.
-            options: Passed to `run.gather`: `clients`, `fraction`, `min_clients`, `deadline` and so on.
-        """
-        for function in (task, evaluate or task):
-            if not isinstance(function, Task):
-                raise UsageError(f"fit() takes a task itself, marked with @app.task, not a {type(function).__name__}")
-        if isinstance(options.get("clients"), Iterator):  # it is needed in every round
-            options["clients"] = list(options["clients"])
-        if evaluate_clients is None:
-            evaluators = {name: options[name] for name in _COHORT_OPTIONS if name in options}
-        else:
-            evaluators = {"clients": evaluate_clients}
+@dataclass(frozen=True)
+class FaultTolerantFedAvg(Strategy):
+    """FedAvg that goes on when too small a share of a cohort answers.
 
-        state = run.state(model=model)
-        del model  # it may be large, and the state has its own copy
-        for round in run.rounds(rounds):
-            call = task.bind(state.model, **(args(round) if callable(args) else args or {}))
-            trained = run.gather(call, **{"like": state.model, **options})
-            state.model = trained.value
-            metrics = {f"train_{name}" if name in RESERVED else name: mean for name, mean in trained.metrics.items()}
-            if evaluate:
-                scores = run.gather(evaluate.bind(state.model), deadline=options.get("deadline"), **evaluators)
-                metrics |= {f"eval_{name}": score for name, score in scores.metrics.items()}
-            run.log(**metrics)
-            if on_round and on_round(round, state.model, metrics):
-                break
-        final: Arrays = state.model
-        return final
+    Below `min_train` the model stays as it was, and the round logs `skipped`. Below `min_evaluate` the
+    round has no scores. Bonawitz et al., "Towards Federated Learning at Scale: System Design", 2019.
+    """
+
+    min_train: float = 0.5
+    min_evaluate: float = 0.5
+
+    _refuses: ClassVar = {
+        "min_clients": "its minimums are the shares min_train and min_evaluate",
+        "privacy": "a skipped round would show how many clients answered",
+    }
+
+    def __post_init__(self) -> None:
+        checks.number("min_train", self.min_train, least=0, most=1)
+        checks.number("min_evaluate", self.min_evaluate, least=0, most=1)
+
+    def _train(self, ask: Ask, state: State) -> Mapping[str, Any]:
+        if (trained := _attempt(ask, self.min_train, "The model stays as it was")) is None:
+            return {"skipped": True}
+        state.model = trained.value
+        return trained.metrics
+
+    def _evaluate(self, ask: Ask) -> Mapping[str, Any]:
+        scores = _attempt(ask, self.min_evaluate, "The round has no scores")
+        return scores.metrics if scores else {}
+
+
+def _attempt(ask: Ask, share: float, otherwise: str) -> Gathered | None:
+    names, clients = ask.run.clients, ask.options.get("clients")
+    if isinstance(clients, Iterable):
+        size = len(cohort.named(names, clients))
+    else:
+        size = cohort.size(len(names), clients, ask.options.get("fraction"))
+    try:
+        return ask.gather(min_clients=max(math.ceil(round(share * size, 9)), 1))
+    except RoundFailed as error:
+        logger.warning("%s\n%s, and the run goes on", error, otherwise)
+        return None

@@ -1,0 +1,1 @@
+"""Statistics over tables that never leave their clients."""

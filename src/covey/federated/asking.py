@@ -1,0 +1,85 @@
+"""Putting one question to a cohort, and keeping the answers that must never be asked for twice."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from covey.core import codec
+from covey.core.memory import ReusedMemory
+from covey.core.values import Value
+from covey.federated.aggregate.collect import Collect
+from covey.federated.aggregate.fold import cut
+from covey.federated.aggregate.sums import Summation
+from covey.federated.cohort import Cohort
+from covey.federated.fleet import Exchange, Fleet, Terms
+from covey.federated.folder import RunFolder, writing
+from covey.federated.layout import Layout
+from covey.federated.moment import Moment
+from covey.federated.spool import Spool
+from covey.federated.tally import Aggregate, Tally
+from covey.federated.task import Call
+from covey.federated.timeline import Timeline
+from covey.federated.wrapping import Wrapping
+
+
+@dataclass(frozen=True)
+class Question:
+    call: Call
+    wrapping: Wrapping
+    moment: Moment
+    cohort: Cohort
+    like: Layout | None  # of the results, once they have been received
+    aggregate: Aggregate
+    deadline: float | None
+    parcels: Mapping[int, bytes] = field(default_factory=dict)
+    timed: bool = True
+    quiet: bool = False  # failures cost nothing, so they are not worth a warning
+
+    @cached_property
+    def arguments(self) -> Value:
+        return self.wrapping.around(self.call.args, self.call.kwargs)
+
+
+class Asker:
+    def __init__(self, fleet: Fleet, folder: RunFolder, timeline: Timeline, grouping: Sequence[int]) -> None:
+        self.fleet = fleet
+        self.folder = folder
+        self.timeline = timeline
+        self._grouping = grouping
+        self._totals = ReusedMemory()
+
+    @cached_property
+    def secret(self) -> bytes:
+        with writing(self.folder.path):
+            return self.folder.journal.secret()
+
+    def terms(self, question: Question, spool: Spool) -> Terms:
+        summation = question.aggregate if isinstance(question.aggregate, Summation) else None
+        wants_layout = question.like is not None or not isinstance(question.aggregate, Collect)
+        task, moment, like = question.call.task, question.moment, question.like
+        size, deadline = len(question.cohort.members), question.deadline
+        return Terms(task, moment, size, like, summation, wants_layout, deadline, spool.path, question.timed)
+
+    def tally(self, question: Question, grouping: Sequence[int] | None = None, spool: Spool | None = None) -> Tally:
+        """Nothing is sent until the tally gathers."""
+        members, minimum = question.cohort
+        spool = spool or Spool(self.folder.journal.spools)
+        terms = self.terms(question, spool)
+        groups, versions = cut(members, grouping or self._grouping), self.timeline.versions(members)
+        exchange = Exchange(terms, question.arguments, groups, versions, minimum, self.timeline.epoch, question.parcels)
+        return Tally(self.fleet, exchange, spool, self._totals, question.quiet)
+
+    def key(self, *purpose: Value) -> str:
+        """Names something that happens between the last commit and the next."""
+        return codec.digest((self.timeline.epoch, purpose)).hex()
+
+    def once(self, purpose: Value, find: Callable[[], Value]) -> Value:
+        """Seal what `find` gives before anything can act on it. If the round is played again, that comes back."""
+        journal, key = self.folder.journal, self.key(purpose)
+        if sealed := journal.sealed(key):
+            found, self.fleet.now = sealed
+            return found
+        found = find()
+        with writing(self.folder.path):
+            journal.seal(key, (found, self.fleet.now))
+        return found

@@ -1,0 +1,31 @@
+"""Checking the numbers that users give as options."""
+
+import math
+import numbers
+import operator
+from typing import Any
+
+from covey.core.errors import UsageError
+
+
+def whole_number(name: str, given: Any, *, least: int) -> int:
+    if isinstance(given, bool) or not isinstance(given, numbers.Integral) or given < least:
+        raise UsageError(f"{name} must be a whole number, {least} or more, not {given!r}")
+    return operator.index(given)
+
+
+def number(
+    name: str,
+    given: Any,
+    *,
+    above: float = -math.inf,
+    least: float = -math.inf,
+    below: float = math.inf,
+    most: float = math.inf,
+) -> float:
+    found = float(given) if isinstance(given, numbers.Real) and not isinstance(given, bool) else math.nan
+    if not (above < found < below and least <= found <= most):
+        bounds = {"above": above, "at least": least, "below": below, "at most": most}
+        wanted = " and ".join(f"{word} {bound:g}" for word, bound in bounds.items() if math.isfinite(bound))
+        raise UsageError(f"{name} must be a finite number {wanted}".rstrip() + f", not {given!r}")
+    return found

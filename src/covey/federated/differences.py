@@ -1,0 +1,95 @@
+"""A result as one vector: how far it has moved from the model that it was trained from."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from covey.core.arrays import Array, is_integral
+from covey.core.errors import UsageError
+from covey.core.values import Value, Where, locate
+from covey.federated.aggregate.sums import narrow
+from covey.federated.layout import Layout, flatten, leaf_of
+
+# What torch, Keras and Flax call the statistics of batch normalisation.
+_STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_variance", "batch_stats")
+
+
+def is_learned(where: Where, dtype: str) -> bool:
+    """Counters and statistics follow no gradient, and a step beyond their mean can make a variance negative."""
+    return not is_integral(dtype) and not any(word in str(step) for step in where for word in _STATISTICS)
+
+
+def find_origin(arguments: Value, like: Layout) -> dict[Where, Value]:
+    """The arrays of the argument that most resembles the results. That is the model."""
+    args, kwargs, *_ = arguments
+    candidates = [
+        {
+            where: thing
+            for where, thing in flatten(argument).items()
+            if isinstance(thing, np.ndarray | np.generic) and like.leaves.get(where) == leaf_of(thing, "")
+        }
+        for argument in (*args, *kwargs.values())
+    ]
+    return max(candidates, key=len, default={})
+
+
+def norm(vector: Array) -> float:
+    """Without BLAS, whose last bits depend on its threads, and without overflow."""
+    largest = float(np.abs(vector).max(initial=0))
+    with np.errstate(under="ignore"):
+        return largest and largest * math.sqrt(np.square(vector / largest).sum())
+
+
+class Differences:
+    """Turns the chosen leaves of a value into a float64 vector, less the origin where that has them, and back."""
+
+    def __init__(
+        self, like: Layout, origin: Mapping[Where, Value], chosen: Callable[[Where, str], bool] = is_learned
+    ) -> None:
+        self.size = 0
+        self.spans: dict[Where, slice] = {}
+        self._like = like
+        self._origin = origin
+        for where in sorted(like.leaves, key=repr):
+            dtype, shape = like.leaves[where]
+            if dtype in ("str", "bytes") or dtype.startswith("complex"):
+                raise UsageError(f"{locate(where)} holds {dtype}, and this works on real numbers only")
+            if chosen(where, dtype):
+                self.spans[where] = slice(self.size, self.size + math.prod(shape))
+                self.size = self.spans[where].stop
+
+    @classmethod
+    def around(cls, model: Value, chosen: Callable[[Where, str], bool] = is_learned) -> "Differences":
+        return cls(Layout(model), flatten(model), chosen)
+
+    @np.errstate(over="ignore")  # which gives infinity, and that is refused
+    def of(self, value: Value) -> Array:
+        vector, flat = np.empty(self.size), flatten(value)
+        for where, span in self.spans.items():
+            part = vector[span].reshape(self._like.leaves[where].shape)
+            part[...] = flat[where]
+            if where in self._origin:
+                part -= self._origin[where]
+        return vector
+
+    @np.errstate(over="ignore", under="ignore")
+    def applied(self, vector: Array, rest: Mapping[Where, Value]) -> Value:
+        """The origin moved by `vector`, in the dtypes of the layout. Leaves that are not chosen come from `rest`."""
+        arrays = {where: np.asarray(thing) for where, thing in rest.items()}
+        for where, span in self.spans.items():
+            dtype, shape = self._like.leaves[where]
+            moved = vector[span].reshape(shape).astype(np.float64)
+            if where in self._origin:
+                moved += self._origin[where]
+            if is_integral(dtype):  # noise may have pushed it out of range
+                np.clip(moved, *_range(dtype), out=moved)
+            arrays[where] = narrow(moved, dtype)
+        return self._like.fill(arrays)
+
+
+def _range(dtype: str) -> tuple[float, float]:
+    if dtype == "bool":
+        return 0, 1
+    bits = int(dtype.rpartition("int")[2]) - (dtype[0] == "i")
+    return -(2.0**bits) if dtype[0] == "i" else 0, 2.0**bits - 1

@@ -1,0 +1,73 @@
+"""What a run has spent of its clients' privacy. A charge is on disk before its task is sent, and is never undone."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from covey.federated.folder import RunFolder, writing
+from covey.federated.privacy import accounting
+from covey.federated.privacy.accounting import Cost
+
+
+class Charge(NamedTuple):
+    noise: float
+    rate: float
+    cap: int | None
+    budget: float | None
+    delta: float
+    members: list[int]  # recorded only under a cap
+    named: bool  # the app chose them, so no others can stand in
+
+    @property
+    def cost(self) -> Cost:
+        return Cost(self.noise, self.rate, self.cap)
+
+
+class Ledger:
+    def __init__(self, folder: RunFolder, population: int) -> None:
+        self._folder = folder
+        self._population = population
+
+    @cached_property
+    def charges(self) -> list[Charge]:
+        return [Charge(*charge) for charge in self._folder.journal.charges()]
+
+    @cached_property
+    def participations(self) -> Counter[int]:
+        return Counter(client for charge in self.charges for client in charge.members)
+
+    def costs(self, count: int | None = None) -> list[Cost]:
+        return [charge.cost for charge in self.charges[:count]]
+
+    def add(self, key: str, loop: int, round: int, charge: Charge) -> int:
+        """Return the charge's number, which counts from 1."""
+        self.participations.update(charge.members)
+        self.charges.append(charge)
+        with writing(self._folder.path):
+            return self._folder.journal.charge(key, loop, round, charge)
+
+    def objection_to(self, coming: Sequence[Charge]) -> str | None:
+        """Why the run cannot afford these as well."""
+        costs, asked = self.costs(), 0
+        for charge in coming:
+            costs.append(charge.cost)
+            if charge.budget and (spent := accounting.epsilon(costs, charge.delta)) > charge.budget:
+                return f"it would take epsilon to {spent:.5g}, and the budget is {charge.budget:g}"
+            if charge.cap:
+                times = len([other for other in coming if other.cap])
+                done = {client for client, count in self.participations.items() if count >= charge.cap}
+                room = charge.cap * self._population - sum(min(n, charge.cap) for n in self.participations.values())
+                asked += len(charge.members)
+                if charge.named and any(self.participations[client] + times > charge.cap for client in charge.members):
+                    return f"a client that it names has had its {charge.cap} participations"
+                if len(charge.members) > self._population - len(done) or asked > room:
+                    return f"too few clients are left with under {charge.cap} participations"
+        return None
+
+    def objection_to_round(self, loop: int, round: int) -> str | None:
+        """Why a round like the one before it cannot be afforded. One that a crash has cut short is paid for."""
+        journal = self._folder.journal
+        if not self.charges or journal.charges(loop, round):
+            return None
+        return self.objection_to([Charge(*charge) for charge in journal.charges(loop, round - 1)])

@@ -1,0 +1,135 @@
+"""The options of `gather` and `stream`, and the reasons why some of them cannot go together."""
+
+import numbers
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from covey.core.errors import UsageError
+from covey.core.values import UnsupportedValue, Value, plain
+from covey.federated import checks
+from covey.federated.aggregate.robust import Robust
+from covey.federated.aggregate.sums import Sum, Summation
+from covey.federated.asking import Question
+from covey.federated.cohort import Cohort
+from covey.federated.compression import Compression
+from covey.federated.differences import Differences
+from covey.federated.layout import Layout
+from covey.federated.moment import Moment
+from covey.federated.privacy.options import CentralDP, Privacy
+from covey.federated.secure.options import FEWEST, SecureAggregation
+from covey.federated.tally import Aggregate
+from covey.federated.task import Call, Task
+from covey.federated.wrapping import CapWeight, Step, Wrapping
+
+_MAX_DEADLINE = 1e9
+
+
+@dataclass(frozen=True)
+class Request:
+    call: Call
+    clients: int | Iterable[str | int] | None
+    fraction: float | None
+    min_clients: int | None
+    deadline: float | None
+    like: Value
+    aggregate: Aggregate
+    secure: bool | SecureAggregation
+    privacy: Privacy | None
+    compress: Compression | None
+    max_weight: float | None
+    relative: bool
+
+    def __post_init__(self) -> None:
+        self._check_kinds()
+        if objection := self._objection():
+            raise UsageError(objection)
+
+    def check_for_stream(self) -> None:
+        if self.secure:
+            raise UsageError("a stream cannot be secure: masks need a cohort that is fixed before any result is sent")
+        if isinstance(self.privacy, CentralDP):
+            raise UsageError(
+                "a stream cannot go with CentralDP: one client's speed decides who else is in a sum, so clipping "
+                "does not bound its effect. Use LocalDP, or a synchronous strategy"
+            )
+        if self.privacy and self.privacy.max_participations:
+            raise UsageError("a stream cannot go with max_participations: it asks whichever client is idle")
+        if self.like is None:
+            raise UsageError("stream() needs like=, the layout of the results")
+
+    def question(self, moment: Moment, cohort: Cohort) -> Question:
+        fewest = self.aggregate.fewest if isinstance(self.aggregate, Robust) else FEWEST if self.secure else 1
+        if len(cohort.members) < fewest:
+            what = repr(self.aggregate) if isinstance(self.aggregate, Robust) else "secure aggregation"
+            raise UsageError(f"{what} needs at least {fewest} clients, and the cohort has {len(cohort.members)}")
+        like, steps = self._layout(), list[Step](self.call.steps)
+        if self.max_weight is not None:
+            steps.append(CapWeight(float(self.max_weight)))
+        if self.compress:
+            steps.append(self.compress)
+        if like and (self.compress or self.privacy):
+            Differences(like, {})  # refuses what is not a real number
+        # A sum of differences is no difference from anything.
+        wrapping = Wrapping(tuple(steps), like, bool(self.relative) and not isinstance(self.aggregate, Sum))
+        cohort = Cohort(cohort.members, max(cohort.minimum, fewest))
+        return Question(self.call, wrapping, moment, cohort, like, self.aggregate, self.deadline)
+
+    def _layout(self) -> Layout | None:
+        if self.like is None:
+            return None
+        try:
+            return Layout(
+                plain(self.like), self.aggregate.python_int if isinstance(self.aggregate, Summation) else "int64"
+            )
+        except UnsupportedValue as error:
+            raise UsageError(f"like= was given {error}") from None
+
+    def _check_kinds(self) -> None:
+        if not isinstance(self.call, Call):
+            task = self.call.name if isinstance(self.call, Task) else "task"
+            raise UsageError(f"gather() takes {task}.bind(...) of an @app.task function, not {self.call!r}")
+        deadline = self.deadline
+        if deadline is not None and not (isinstance(deadline, numbers.Real) and 0 < float(deadline) <= _MAX_DEADLINE):
+            raise UsageError(f"deadline is a number of seconds above 0, or None, not {deadline!r}")
+        for name in ("aggregate", "secure", "privacy", "compress"):
+            if isinstance(given := getattr(self, name), type):
+                raise UsageError(f"{name}= takes an instance: write {given.__name__}()")
+        if not (isinstance(self.aggregate, Summation) or callable(self.aggregate)):
+            raise UsageError(
+                f"aggregate= takes Mean(), Median(), Collect() or the like, or a function, not {self.aggregate!r}"
+            )
+        if not isinstance(self.secure, bool | SecureAggregation):
+            raise UsageError(f"secure= takes True, False or SecureAggregation(...), not {self.secure!r}")
+        if not isinstance(self.privacy, Privacy | None):
+            raise UsageError(f"privacy= takes CentralDP(...) or LocalDP(...), not {self.privacy!r}")
+        if not isinstance(self.compress, Compression | None):
+            raise UsageError(f"compress= takes Quantize() or TopK(...), not {self.compress!r}")
+        if self.max_weight is not None:
+            checks.number("max_weight", self.max_weight, above=0)
+
+    def _objection(self) -> str | None:
+        if self.secure and self.compress:
+            return "compress= cannot go with secure=: a masked update looks random, and cannot be made smaller"
+        if not isinstance(self.aggregate, Summation):
+            needs = f"{getattr(self.aggregate, '__name__', type(self.aggregate).__name__)} needs each client's result"
+            if self.secure:
+                return f"{needs}, and secure aggregation gives only their sum; use Mean() or Sum()"
+            if isinstance(self.privacy, CentralDP):
+                return f"{needs}, and CentralDP protects only their sum; use Mean() or Sum(), or LocalDP"
+        if self.privacy and self.max_weight is not None:
+            return "max_weight= cannot go with privacy=, under which every client has the same weight"
+        if self.like is None and (self.privacy or self.compress):
+            return f"{'privacy' if self.privacy else 'compress'}= needs like=, the layout of the results"
+        if isinstance(self.privacy, CentralDP) and self.min_clients is not None and self.rate < 1:
+            return "min_clients= cannot go with CentralDP and fraction=, where the cohort's size is random and secret"
+        return None
+
+    @property
+    def is_named(self) -> bool:
+        return isinstance(self.clients, Iterable)
+
+    @property
+    def rate(self) -> float:
+        """Only a coin tossed in secret for each client amplifies privacy. Any other cohort counts as a rate of 1."""
+        is_poisson = isinstance(self.privacy, CentralDP) and not self.privacy.max_participations
+        return float(self.fraction) if is_poisson and isinstance(self.fraction, numbers.Real) else 1.0

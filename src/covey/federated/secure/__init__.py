@@ -1,0 +1,1 @@
+"""Secure aggregation: the server learns the sum of the results, and nothing of any one of them."""

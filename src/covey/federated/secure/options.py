@@ -1,0 +1,35 @@
+"""What `secure=` takes."""
+
+from dataclasses import dataclass
+
+from covey.core.errors import UsageError
+from covey.federated import checks
+
+FEWEST = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class SecureAggregation:
+    """SecAgg+, with other limits than those of `secure=True`.
+
+    Bell et al., "Secure Single-Server Aggregation with (Poly)Logarithmic Overhead", 2020.
+
+    Attributes:
+        max_value: A client whose result holds a larger float is left out.
+        max_weight: So is a client with a larger weight, in a mean.
+        tolerance: How far a mean, or each client's part in a sum, may be from the true one.
+        neighbours: With how many others a client shares keys. By default all in a cohort of up to 64,
+            and in a larger one as many as its security needs.
+    """
+
+    max_value: float = 1000
+    max_weight: float = 100_000
+    tolerance: float = 1e-5
+    neighbours: int | None = None
+
+    def __post_init__(self) -> None:
+        checks.number("max_value", self.max_value, least=1e-30, most=1e30)
+        checks.number("max_weight", self.max_weight, least=1, most=1e15)
+        checks.number("tolerance", self.tolerance, above=0)
+        if self.neighbours is not None and checks.whole_number("neighbours", self.neighbours, least=2) % 2:
+            raise UsageError(f"neighbours must be even, not {self.neighbours}")

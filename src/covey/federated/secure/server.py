@@ -1,0 +1,177 @@
+"""The server's four stages of a secure exchange.
+
+What each stage has found is sealed before the next begins. A server that crashes therefore asks the
+clients the same again, which they answer, and it never gets two sums that differ by one client.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Generator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from covey.core import codec
+from covey.core.arrays import Array
+from covey.core.values import Value
+from covey.federated.aggregate.collect import Collect
+from covey.federated.aggregate.sums import Summation, WrappingSum
+from covey.federated.asking import Asker, Question
+from covey.federated.cohort import Cohort
+from covey.federated.fleet import Delivery, Reply
+from covey.federated.keystream import add_masks, derive
+from covey.federated.layout import Layout
+from covey.federated.secure import graph, shamir
+from covey.federated.secure.client import Advertise, Mask, Reveal, Share, unpack_keys
+from covey.federated.secure.encoding import Scale, Total, length
+from covey.federated.secure.keys import NOTE_BYTES, Agreement, commitment, own_mask, public_key
+from covey.federated.secure.options import FEWEST, SecureAggregation
+from covey.federated.tally import Gathered, RoundFailed, Tally
+from covey.federated.wrapping import Step, Wrapping, fingerprint
+
+
+class SecureExchange:
+    def __init__(self, asker: Asker, question: Question, options: SecureAggregation) -> None:
+        assert isinstance(question.aggregate, Summation)
+        self._asker, self._options, self._like = asker, options, question.like
+        self._python_int = question.aggregate.python_int
+        self._scale = Scale.of(options, len(question.cohort.members), question.aggregate.weighted)
+        self._minimum = max(question.cohort.minimum, FEWEST)
+        self._failures: dict[int, str] = {}
+        run, like = derive(asker.secret, "run"), self._like and self._like.outline()
+        cover = Advertise(run, tuple(self._scale), self._python_int, like)
+        wrapping = replace(question.wrapping, cover=cover)
+        cohort = Cohort(question.cohort.members, self._minimum)
+        self._question = replace(question, wrapping=wrapping, cohort=cohort, like=None, aggregate=Collect())
+        self._call = fingerprint(question.call.task, question.moment, self._question.arguments)
+
+    def gather(self) -> tuple[Gathered, dict[int, bytes]]:
+        """The outcome, and the new states of the clients that are in it."""
+        adverts = self._stage("adverts", self._advertise)
+        self._keys: dict[int, bytes] = adverts["keys"]
+        layout, metrics = self._like or Layout.outlined(adverts["layout"], self._python_int), adverts["metrics"]
+        rng = np.random.default_rng(int.from_bytes(derive(self._asker.secret, self._call, "graph")))
+        self._circles = graph.circles(list(self._keys), self._options.neighbours, rng)
+        self._holders = len(next(iter(self._circles.values())))
+        self._minimum = max(self._minimum, graph.threshold(self._holders))
+
+        notes = self._stage("notes", self._share)["notes"]
+        masked = self._stage("masked", lambda: self._mask(notes, metrics, length(layout, metrics)))
+        summed: list[int] = masked["clients"]
+        vector = self._stage("sum", lambda: self._unmask(masked["sum"], set(notes), summed))["sum"]
+
+        total = Total(vector, layout, metrics)
+        if total.count != len(summed):
+            raise self._failed("the masks did not cancel, so some client has sent a damaged update")
+        if self._scale.weighted and not total.weight > 0:
+            raise self._failed("the total weight is zero, so there is no mean. Do the clients have data?")
+        if self._scale.weighted and not total.is_within(self._options.tolerance, self._scale):
+            raise self._failed("the weights are too small for a mean within its tolerance; lower its max_weight")
+        gathered = Gathered(total.value(self._scale), total.metrics, {}, summed, dict(sorted(self._failures.items())))
+        return gathered, {client: adverts["versions"][client] for client in summed if client in adverts["versions"]}
+
+    def _stage(self, name: str, ask: Any) -> dict[str, Any]:
+        try:
+            found: dict[str, Any] = self._asker.once((self._call, name), ask)
+        except RoundFailed as error:
+            raise RoundFailed(str(error), self._failures | error.failures) from None
+        self._failures |= found.get("failures", {})
+        return found
+
+    def _advertise(self) -> Value:
+        tally, adverts = self._asker.tally(self._question), dict[int, Any]()
+
+        def checked() -> Generator[Delivery, None, None]:
+            for delivery in tally.deliveries():
+                yield Delivery([self._read_advert(reply, tally, adverts) for reply in delivery.replies])
+
+        gathered = tally.gather(Collect(), checked())
+        named = Counter(name for client in gathered.clients for name in dict.fromkeys(adverts[client]["metrics"]))
+        return {
+            "keys": {client: adverts[client]["keys"] for client in gathered.clients},
+            "layout": adverts[gathered.clients[0]]["layout"],
+            # The mean of a metric that few clients have would be by client.
+            "metrics": [name for name, count in named.items() if count >= graph.threshold(len(gathered.clients))],
+            "versions": tally.versions,
+            "failures": gathered.failures,
+        }
+
+    def _read_advert(self, reply: Reply, tally: Tally, adverts: dict[int, Any]) -> Reply:
+        if reply.failure:
+            return reply
+        advert = adverts[reply.client] = tally.value_of(reply)
+        try:
+            layout, keys = Layout.outlined(advert["layout"], self._python_int), unpack_keys(advert["keys"])
+            for key in (keys.channel, keys.pairing):
+                Agreement(0, os.urandom(32), self._call).mask(1, key)
+            if len(keys.commitment) != 32 or not all(isinstance(name, str) for name in advert["metrics"]):
+                raise ValueError
+            if advert["call"] != self._call:
+                return Reply(reply.client, "has bound its keys to another call")
+        except (ValueError, TypeError, LookupError):
+            return Reply(reply.client, "sent malformed keys")
+        if self._like and layout != self._like:
+            return Reply(reply.client, self._like.objection_to(layout))
+        return reply._replace(layout=layout)
+
+    def _share(self) -> Value:
+        parcels = {client: {peer: self._keys[peer] for peer in circle} for client, circle in self._circles.items()}
+        gathered = self._ask(Share(self._call), parcels, np.empty((self._holders, NOTE_BYTES), np.uint8))
+        return {"notes": {client: got.value for client, got in gathered.value.items()}, "failures": gathered.failures}
+
+    def _mask(self, notes: Mapping[int, Array], metrics: list[str], size: int) -> Value:
+        parcels: dict[int, dict[int, bytes]] = {client: {} for client in notes}
+        for sender, rows in notes.items():
+            for receiver, row in zip(self._circles[sender], rows, strict=True):
+                if receiver in parcels:
+                    parcels[receiver][sender] = row.tobytes()
+        gathered = self._ask(Mask(self._call, metrics), parcels, np.empty(size, np.int64), aggregate=WrappingSum())
+        return {"sum": gathered.value, "clients": gathered.clients, "failures": gathered.failures}
+
+    def _unmask(self, vector: Array, sharers: set[int], summed: list[int]) -> Value:
+        is_summed, needed = set(summed), graph.threshold(self._holders)
+        parcels = {client: [peer for peer in self._circles[client] if peer in is_summed] for client in summed}
+        like = np.empty((self._holders, shamir.SHARE_BYTES), np.uint8)
+        shares: dict[int, dict[int, bytes]] = {client: {} for client in self._circles}
+        # A client that drops out now is in the sum all the same.
+        for holder, got in self._ask(Reveal(self._call), parcels, like, minimum=needed, quiet=True).value.items():
+            for owner, row in zip(self._circles[holder], got.value, strict=True):
+                if len(shares[owner]) < needed:
+                    shares[owner][holder] = row.tobytes()
+
+        masks = []
+        for owner in sorted(sharers):
+            peers = [peer for peer in self._circles[owner] if peer in is_summed]
+            if not peers:
+                continue
+            if len(shares[owner]) < needed:
+                raise self._failed(f"too many neighbours of client {owner} dropped out to take its masks off")
+            secret, public = shamir.combine(shares[owner]), unpack_keys(self._keys[owner])
+            if owner in is_summed and commitment(secret) == public.commitment:
+                masks.append((own_mask(secret, self._call), -1))
+            elif owner not in is_summed and public_key(secret) == public.pairing:
+                pairing = Agreement(owner, secret, self._call)
+                masks += (pairing.mask(peer, unpack_keys(self._keys[peer]).pairing) for peer in peers)
+            else:
+                raise self._failed(f"the shares of client {owner}'s secret do not fit; some client sent a wrong one")
+        add_masks(vector, masks)
+        return {"sum": vector}
+
+    def _ask(
+        self, stage: Step, parcels: Mapping[int, Value], like: Array, minimum: int | None = None, **changes: Any
+    ) -> Gathered:
+        question = replace(
+            self._question,
+            call=replace(self._question.call, args=(), kwargs={}),
+            wrapping=Wrapping(cover=stage),
+            cohort=Cohort(sorted(parcels), minimum or self._minimum),
+            like=Layout(like),
+            parcels={client: b"".join(codec.encode(parcel)) for client, parcel in parcels.items()},
+            timed=False,
+            **changes,
+        )
+        return self._asker.tally(question).gather(question.aggregate)
+
+    def _failed(self, why: str) -> RoundFailed:
+        return RoundFailed(f"{self._question.moment} failed in secure aggregation: {why}", self._failures)

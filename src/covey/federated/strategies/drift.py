@@ -1,0 +1,171 @@
+"""Strategies that keep clients with unlike data from drifting apart, by correcting each step's gradients."""
+
+import sys
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from covey.core.arrays import Array, Arrays, as_array, dtype_name
+from covey.core.errors import UsageError, sample
+from covey.core.values import Value
+from covey.federated import checks
+from covey.federated.called import CalledClient
+from covey.federated.client import Result
+from covey.federated.differences import is_learned
+from covey.federated.layout import Layout
+from covey.federated.state import State
+from covey.federated.strategies.optimizers import PlainStep
+from covey.federated.strategies.strategy import Ask, Strategy
+from covey.federated.vetting import Refused
+from covey.federated.wrapping import Basis, Inner, Step
+
+_CONTROL = "control variates"  # beside the model's own names
+
+
+@dataclass(frozen=True)
+class FedProx(Strategy):
+    """FedAvg with a pull of `mu` towards the round's model. The task calls `client.correct` in each step.
+
+    Li et al., "Federated Optimization in Heterogeneous Networks", 2020.
+    """
+
+    mu: float = 0.01
+
+    def __post_init__(self) -> None:
+        checks.number("mu", self.mu, least=0)
+
+    def _train(self, ask: Ask, state: State) -> Mapping[str, Any]:
+        trained = ask.gather(Proximal(float(self.mu)))
+        state.model = trained.value
+        return trained.metrics
+
+
+@dataclass(frozen=True)
+class Scaffold(PlainStep):
+    """SCAFFOLD: each client swaps its own usual gradient for everybody's. The task calls `client.correct` in each step.
+
+    Every client has the same weight, and the control variates double the traffic.
+    Karimireddy et al., "SCAFFOLD: Stochastic Controlled Averaging for Federated Learning", 2020.
+    """
+
+    _refuses: ClassVar = {
+        "privacy": "its control variates would carry each client's gradients unclipped",
+        "aggregate": "the server's control variate has to stay the mean of the clients'",
+    }
+
+    def _memory(self, model: Arrays) -> dict[str, Value]:
+        if not (
+            isinstance(model, dict) and all(isinstance(array, np.ndarray | np.generic) for array in model.values())
+        ):
+            raise UsageError("Scaffold takes the model as a flat dict of arrays")
+        learned = {name: array for name, array in model.items() if is_learned((name,), dtype_name(array.dtype) or "")}
+        return super()._memory(model) | {
+            "control": {name: _widened(np.zeros_like(array)) for name, array in learned.items()}
+        }
+
+    def _train(self, ask: Ask, state: State) -> Mapping[str, Any]:
+        trained = ask.gather(ControlVariates(state.control), like={**state.model, _CONTROL: state.control})
+        changes, share = trained.value.pop(_CONTROL), len(trained.clients) / len(ask.run.clients)
+        state.control = {name: np.asarray(old + share * changes[name]) for name, old in state.control.items()}
+        self._move(state, trained.value)
+        return trained.metrics
+
+
+@dataclass(frozen=True)
+class Proximal(Step):
+    mu: float
+
+    def perform(self, inner: Inner, client: CalledClient, basis: Basis) -> Result:
+        start = _Beside(basis.arguments[0][0])
+        return _corrected(
+            inner, client, basis, "FedProx", lambda name, _, weight: self.mu * (weight - start(name, weight))
+        )
+
+
+@dataclass(frozen=True)
+class ControlVariates(Step):
+    """A client's variate is the mean of its last round's gradients: the paper's option II, for any optimiser."""
+
+    server: Arrays
+
+    def perform(self, inner: Inner, client: CalledClient, basis: Basis) -> Result:
+        key, zeros = f"control/{basis.terms.task}", {name: np.zeros_like(array) for name, array in self.server.items()}
+        own = client.memory.get(key)
+        own = own if own and Layout(own) == Layout(zeros) else zeros
+        shift, zero = _Beside({name: self.server[name] - own[name] for name in own}), _Beside(zeros)
+        sums: dict[str, tuple[Any, int]] = {}
+
+        def term(name: str, gradient: Any, _: Any) -> Any:
+            total, steps = sums.get(name) or (zero(name, gradient), 0)
+            sums[name] = total + gradient, steps + 1
+            return shift(name, gradient)
+
+        result = _corrected(inner, client, basis, "SCAFFOLD", term)
+        new = own | {
+            name: np.asarray(as_array(total / steps), own[name].dtype) for name, (total, steps) in sums.items()
+        }
+        client.memory[key] = new
+        return replace(
+            result, value={**result.value, _CONTROL: {name: new[name] - own[name] for name in own}}, weight=1
+        )
+
+
+def _corrected(
+    inner: Inner, client: CalledClient, basis: Basis, strategy: str, term: Callable[[str, Any, Any], Any]
+) -> Result:
+    """Run the task with a `client.correct` that adds `term(name, gradient, weight)` to each gradient."""
+    model, calls = basis.arguments[0][0], 0
+
+    def correct(gradients: MutableMapping[str, Any], weights: Mapping[str, Any]) -> None:
+        nonlocal calls
+        calls += 1
+        for name, gradient in list(gradients.items()):
+            if gradient is None:  # a frozen or unused parameter
+                continue
+            if name not in model or name not in weights or tuple(np.shape(gradient)) != np.shape(model[name]):
+                raise ValueError(
+                    f"client.correct() takes gradients and weights with the model's names and shapes, and {name!r} "
+                    f"does not fit. The model has: {sample(list(model))}"
+                )
+            gradients[name] = _plus(gradient, term(name, _operand(gradient), _operand(weights[name])))
+
+    client._correction = correct
+    result = basis.checked(inner(), Layout(model, basis.like.python_int))
+    if result.weight and not calls:
+        raise Refused(f"never called client.correct(gradients, weights), which {strategy} needs before each step")
+    return result
+
+
+class _Beside:
+    """Arrays, each as what can be added to a given operand: for torch, a tensor on its device."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self._arrays = arrays
+        self._made: dict[str, Any] = {}
+
+    def __call__(self, name: str, operand: Any) -> Any:
+        if name not in self._made:
+            array = _widened(self._arrays[name])
+            is_array = isinstance(operand, np.ndarray)
+            self._made[name] = array if is_array else sys.modules["torch"].tensor(array, device=operand.device)
+        return self._made[name]
+
+
+def _operand(thing: Any) -> Any:
+    """torch's tensors stay on their device. Those of other frameworks cannot change in place, so a copy is as good."""
+    return thing.detach() if hasattr(thing, "detach") else np.asarray(thing)
+
+
+def _plus(gradient: Any, term: Any) -> Any:
+    if hasattr(gradient, "detach"):
+        gradient.detach().add_(term)
+        return gradient
+    if isinstance(gradient, np.ndarray) and gradient.flags.writeable:
+        return np.add(gradient, term, out=gradient, casting="unsafe")
+    return gradient + np.asarray(term, np.asarray(gradient).dtype)
+
+
+def _widened(array: Array) -> Array:
+    return np.asarray(array, np.float64 if np.asarray(array).dtype == np.float64 else np.float32)

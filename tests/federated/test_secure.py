@@ -1,0 +1,281 @@
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from covey import federated as fed
+from covey.core import codec
+from covey.federated import Result, RoundFailed, SecureAggregation, Sum, limbs
+from covey.federated.secure import client as stages
+from covey.federated.secure import graph, shamir
+from covey.federated.vetting import Refused
+from tests.federated.apps import gather_once, run_server
+from tests.federated.test_strategies import fit
+
+STAGES = ["Advertise", "Share", "Mask", "Reveal"]
+
+
+def own(client):
+    client.state["calls"] = client.state.get("calls", 0) + 1
+    return Result({"w": np.full(5, float(client.index))}, client.index + 1, {"calls": client.state["calls"]})
+
+
+def mean_of(clients):
+    return np.average(clients, weights=np.add(clients, 1))
+
+
+def intercept(monkeypatch, stage, change):
+    """`change(perform, client)` stands in for the stage."""
+    perform = getattr(stages, stage).perform
+
+    def changed(self, inner, client, basis):
+        return change(lambda step=self: perform(step, inner, client, basis), client)
+
+    monkeypatch.setattr(getattr(stages, stage), "perform", changed)
+
+
+def drop(monkeypatch, stage, clients):
+    def dropping(perform, client):
+        if client.index in clients and client.round == 1:
+            raise Refused("is gone")
+        return perform()
+
+    intercept(monkeypatch, stage, dropping)
+
+
+@given(
+    st.binary(min_size=32, max_size=32), st.lists(st.integers(0, 10**9), min_size=2, max_size=9, unique=True), st.data()
+)
+def test_enough_shares_give_the_secret_and_fewer_do_not(secret, holders, data):
+    needed = data.draw(st.integers(2, len(holders)))
+    shares = data.draw(st.permutations(list(zip(holders, shamir.split(secret, holders, needed), strict=True))))
+    assert shamir.combine(dict(shares[:needed])) == secret
+    assert shamir.combine(dict(shares[: needed - 1])) != secret
+
+
+@given(st.lists(st.floats(-1e70, 1e70).filter(lambda x: x == 0 or abs(x) > 1e-50), min_size=1))
+def test_limbs_add_exactly(numbers):
+    assert limbs.join(limbs.split(numbers).sum(axis=0)) == [sum(map(limbs.Fraction, numbers))]
+
+
+@pytest.mark.parametrize("size", [2, 64, 65, 1000, 10_000])
+def test_the_graph_is_mutual_and_sparse_for_large_cohorts(size):
+    circles = graph.circles(range(size), None, np.random.default_rng(0))
+    (holders,) = set(map(len, circles.values()))
+    assert holders == size if size <= 64 else 40 < holders < min(size, 120)
+    assert all(0 in circles[peer] for peer in circles[0])
+
+
+@settings(max_examples=30)
+@given(
+    st.lists(
+        st.tuples(st.lists(st.floats(-1000, 1000), min_size=3, max_size=3), st.floats(0.01, 100_000)),
+        min_size=2,
+        max_size=6,
+    )
+)
+def test_values_up_to_1000_and_weights_up_to_100000_come_out_within_the_tolerance(results):
+    def task(client):
+        values, weight = results[client.index]
+        return Result(np.array(values), weight, {"first": values[0]})
+
+    values, weights = zip(*results, strict=True)
+    mean = gather_once(task, count=len(results), secure=True)
+    np.testing.assert_allclose(mean.value, np.average(values, 0, weights), atol=1e-5, rtol=0)
+    assert mean.metrics == {"first": pytest.approx(np.average(values, 0, weights)[0], abs=1e-9)}
+    total = gather_once(task, count=len(results), secure=True, aggregate=Sum())
+    np.testing.assert_allclose(total.value, np.sum(values, 0), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("aggregate", [fed.Mean(), Sum()], ids=repr)
+def test_every_kind_of_value_comes_out_as_it_does_in_the_clear(aggregate):
+    def task(client):
+        i = client.index
+        value = {
+            "half": np.full(2, i / 2, ml_dtypes.bfloat16),
+            "fortran": np.arange(6, dtype=np.float32).reshape(2, 3).copy("F" if i else "C"),
+            "nested": [np.array(10**6 + i), (True, i), None, np.zeros((0, 2))],
+        }
+        return Result(dict(sorted(value.items(), reverse=i == 2)), 3, {"auc": np.nan if i else 0.5, "word": "text"})
+
+    hidden, clear = (gather_once(task, count=5, secure=secure, aggregate=aggregate) for secure in (True, False))
+    assert codec.digest(hidden.value) == codec.digest(clear.value)
+    assert (hidden.metrics, hidden.metrics_by_client) == ({"auc": 0.5}, {})
+
+
+def test_a_sum_of_integers_is_exact_up_to_the_budget():
+    def task(client):
+        return Result(np.array([2**60 - 1, -(2**60)]) * (4 if client.index == 3 else 1))
+
+    total = gather_once(task, secure=True, aggregate=Sum())
+    assert total.value.tolist() == [3 * (2**60 - 1), -3 * 2**60]
+    assert "too large for secure aggregation's 64 bits" in total.failures[3]
+
+
+@pytest.mark.parametrize("like", [None, {"w": np.zeros(5)}], ids=["majority", "like"])
+@pytest.mark.parametrize(
+    ("bad", "words"),
+    [
+        (Result({"w": np.full(5, 1234.5)}), "has a number in 'w' beyond ±1000"),
+        (Result({"w": np.ones(5)}, 123_456), "has a weight over 100000"),
+        (Result({"w": np.full(5, np.nan)}), "sent NaN in 'w'"),
+        (Result({"w": np.ones(2)}), "sent 'w' with shape (2,), expected (5,)"),
+        (Result({"w": np.ones(5)}, metrics={"loss": 1e60}), "a metric beyond"),
+    ],
+)
+def test_a_result_out_of_range_fails_that_client_by_name(bad, words, like):
+    gathered = gather_once(lambda client: bad if client.index == 1 else own(client), secure=True, like=like)
+    assert words in gathered.failures[1]
+    assert "123" not in gathered.failures[1]
+    assert gathered.value["w"] == pytest.approx(mean_of([0, 2, 3]))
+
+
+def test_wider_limits_can_be_asked_for_and_tiny_weights_are_not_silently_wrong():
+    wide = SecureAggregation(max_value=1e6, max_weight=10)
+    assert gather_once(lambda client: Result(5e5), secure=wide).value == 5e5
+    with pytest.raises(RoundFailed, match="weights are too small"):
+        gather_once(lambda client: Result(0.1, 1e-9), secure=True)
+    with pytest.raises(RoundFailed, match="total weight is zero"):
+        gather_once(lambda client: Result(0.1, 0), secure=True)
+
+
+@pytest.mark.parametrize(("count", "neighbours"), [(9, None), (16, 10)], ids=["full", "sparse"])
+@pytest.mark.parametrize(
+    "gone", [{"Advertise": [0, 4]}, {"Share": [0, 4]}, {"Mask": [0, 4]}, {"Reveal": [0, 4]}, "all"]
+)
+def test_clients_may_drop_out_at_every_stage(monkeypatch, gone, count, neighbours):
+    gone = {stage: [2 * at] for at, stage in enumerate(STAGES)} if gone == "all" else gone
+    for stage, clients in gone.items():
+        drop(monkeypatch, stage, clients)
+    rounds = []
+
+    def server(run, own):
+        rounds.extend(run.gather(own.bind(), secure=SecureAggregation(neighbours=neighbours)) for _ in run.rounds(2))
+
+    run_server(server, own, clients=count)
+    lost = [client for stage, clients in gone.items() if stage != "Reveal" for client in clients]
+    summed = [client for client in range(count) if client not in lost]
+    assert (rounds[0].clients, rounds[0].failures) == (summed, dict.fromkeys(lost, "is gone"))
+    assert rounds[0].value["w"] == pytest.approx(mean_of(summed))
+    # Only those in the sum have had their state advanced.
+    calls = [1 if client in lost else 2 for client in range(count)]
+    assert rounds[1].metrics["calls"] == pytest.approx(np.average(calls, weights=range(1, count + 1)))
+
+
+def test_a_large_cohort_on_workers():
+    gathered = gather_once(own, count=70, workers=2, secure=True)
+    assert gathered.value["w"] == pytest.approx(mean_of(range(70)))
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_below_a_majority_nothing_is_unmasked(monkeypatch, stage):
+    drop(monkeypatch, stage, [0, 1, 2])
+    with pytest.raises(RoundFailed, match="succeeded on 2 of 5 clients, and the minimum is 3"):
+        gather_once(own, count=5, secure=True)
+
+
+def test_a_client_never_reveals_both_kinds_of_share(monkeypatch):
+    """A server that has heard the seeds' shares goes on to claim that client 3 dropped out."""
+    answers = []
+
+    def asked_twice(perform, client):
+        first = perform()
+        assert perform().value.tobytes() == first.value.tobytes()  # a retry is answered
+        client.member = client.member._replace(parcel=b"".join(codec.encode([0, 1, 2])))
+        with pytest.raises(Refused) as refusal:
+            perform()
+        answers.append(str(refusal.value))
+        return first
+
+    intercept(monkeypatch, "Reveal", asked_twice)
+    gather_once(own, secure=True)
+    assert answers[:3] == ["has revealed on other terms already, and will not do so twice"] * 3
+
+
+def test_a_client_will_not_be_singled_out(monkeypatch):
+    def alone(perform, client):
+        notes = codec.decode(client.member.parcel)
+        client.member = client.member._replace(parcel=b"".join(codec.encode({client.index: notes[client.index]})))
+        return perform()
+
+    intercept(monkeypatch, "Mask", alone)
+    with pytest.raises(RoundFailed, match="too few neighbours left to hide its update among"):
+        gather_once(own, secure=True)
+
+
+def test_keys_are_bound_to_the_calls_arguments(monkeypatch):
+    """Client 0 is given another model than the rest, and a server that hides it gets nothing from that client."""
+    fingerprint, given_others = stages.fingerprint, []
+
+    def advertise(perform, client):
+        with monkeypatch.context() as patch:
+            if client.index == 0:
+                patch.setattr(stages, "fingerprint", lambda task, moment, arguments: fingerprint(task, moment, "other"))
+                given_others.append(client.index)
+            return perform()
+
+    intercept(monkeypatch, "Advertise", advertise)
+    assert gather_once(own, secure=True).failures == {0: "has bound its keys to another call"}
+    keys = [
+        stages.Keys.of(bytes(32), fingerprint("t", moment, args)) for moment, args in [((1,), 1), ((2,), 1), ((1,), 2)]
+    ]
+    assert len({key for three in keys for key in three}) == 9
+
+
+@pytest.mark.parametrize(
+    ("stage", "spoil", "words"),
+    [
+        ("Advertise", lambda value: value | {"keys": bytes(96)}, "sent malformed keys"),
+        ("Advertise", lambda value: value | {"layout": 7}, "sent malformed keys"),
+        ("Advertise", lambda value: None, "sent malformed keys"),
+        ("Share", lambda value: value[1:], "with shape"),
+        ("Mask", lambda value: value.astype(float), "with dtype float64"),
+    ],
+)
+def test_a_malformed_message_is_refused_by_name(monkeypatch, stage, spoil, words):
+    intercept(
+        monkeypatch, stage, lambda perform, client: Result(spoil(perform().value)) if client.index == 1 else perform()
+    )
+    gathered = gather_once(own, secure=True)
+    assert words in gathered.failures[1]
+    assert gathered.value["w"] == pytest.approx(mean_of([0, 2, 3]))
+
+
+@pytest.mark.parametrize(("stage", "words"), [("Mask", "masks did not cancel"), ("Reveal", "do not fit")])
+def test_damage_that_cannot_be_traced_fails_the_round(monkeypatch, stage, words):
+    def damaged(perform, client):
+        result = perform()
+        return replace(result, value=result.value + 1) if client.index == 0 else result
+
+    intercept(monkeypatch, stage, damaged)
+    with pytest.raises(RoundFailed, match=words):
+        gather_once(own, secure=True)
+
+
+def test_a_masked_update_looks_random(monkeypatch):
+    sent = []
+    intercept(monkeypatch, "Mask", lambda perform, client: sent.append(result := perform()) or result)
+    gather_once(lambda client: Result(np.zeros(50_000)), secure=True)
+    assert all(abs(np.unpackbits(result.value.view(np.uint8)).mean() - 0.5) < 0.002 for result in sent)
+    assert len(np.unique([result.value for result in sent])) == 4 * len(sent[0].value)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "options"),
+    [
+        (fed.FedAvg(), {"max_weight": 10}),
+        (fed.FedAdam(), {}),
+        (fed.FedProx(1), {}),
+        (fed.Scaffold(), {"clients": 3}),
+        (fed.QFedAvg(client_lr=0.1, q=1), {}),
+        (fed.FedYogi(), {"privacy": fed.CentralDP(clip=1, noise_multiplier=0.1, clip_quantile=0.5, key=bytes(32))}),
+    ],
+    ids=repr,
+)
+def test_strategies_and_privacy_give_the_same_under_masks(strategy, options):
+    hidden, clear = (fit(strategy, secure=secure, **options) for secure in (True, False))
+    np.testing.assert_allclose(hidden.model["w"], clear.model["w"], atol=1e-5)
+    assert hidden.metrics[-1] == pytest.approx(clear.metrics[-1])

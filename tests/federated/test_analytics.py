@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from covey import federated as fed
-from covey.core.errors import UsageError
+from covey.core.errors import CoveyError, UsageError
 from covey.federated import Result, RoundFailed
 from tests.federated.apps import run_server
 
@@ -72,7 +72,7 @@ def test_a_private_histogram_has_noise_and_no_other_query_pretends_to():
 
 def test_nothing_comes_back_from_too_few_clients():
     with pytest.raises(UsageError, match="min_clients=3 can never be met by a cohort of 2"):
-        ask(fed.describe, [[1], [2]], ["x"])
+        ask(fed.describe, [[1], [2]], ["x"], min_clients=None)
     with pytest.raises(
         RoundFailed, match=r"succeeded on 2 of 3 clients.*other than numbers in the column 'x'"
     ) as failed:
@@ -101,3 +101,11 @@ def test_a_data_frame_with_nullable_columns():
 
     found = ask(fed.describe, [[1, None], [3], []], ["x"], make=lambda table: pd.DataFrame(table).convert_dtypes())
     assert (found["count"], found["missing"], found["mean"]) == (2, 1, 2)
+
+
+def test_quantiles_notice_a_table_that_changes():
+    def sampled(client):
+        return Result({"x": client.rng.normal(size=50)})
+
+    with pytest.raises(CoveyError, match="for the same table"):
+        run_server(lambda run, sampled: fed.quantiles(run, sampled.bind(), ["x"]), sampled)

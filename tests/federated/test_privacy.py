@@ -117,17 +117,16 @@ def test_the_noise_is_gaussian_with_the_stated_deviation_and_an_all_zero_update_
 def test_updates_are_clipped_and_divided_by_a_number_that_no_client_can_change(updates, clip, summed):
     updates = [[0, 0, 0], *updates]
 
-    def task(client, model, moves):
-        update = np.array(updates[client.index], float) * moves  # None fails
+    def task(client, model):
+        update = np.array(updates[client.index], float)  # None fails
         return Result({"a": model["a"] + update[:2], "b": model["b"] + update[2], "n": model["n"]}, 7**client.index)
 
     model = {"a": np.zeros(2), "b": np.array(0.0), "n": np.array(0)}
     options = {"count": len(updates), "min_clients": 1, "like": model, "aggregate": Sum() if summed else fed.Mean()}
-    privacy = CentralDP(clip=clip, noise_multiplier=1, key=KEY)
-    moved, noise = (gather_once(task, model, moves, privacy=privacy, **options).value for moves in (1, 0))
+    moved = gather_once(task, model, privacy=CentralDP(clip=clip, noise_multiplier=0.001, key=KEY), **options).value
     clipped = [np.multiply(u, clip / max(np.hypot.reduce(u), clip)) for u in updates if u is not None]
-    found = [*(moved["a"] - noise["a"]), moved["b"] - noise["b"]]
-    np.testing.assert_allclose(found, sum(clipped) / (1 if summed else len(updates)), atol=1e-9)
+    found = [*moved["a"], moved["b"]]
+    np.testing.assert_allclose(found, sum(clipped) / (1 if summed else len(updates)), atol=0.005 * clip)
 
 
 def test_a_models_counters_neither_leak_nor_use_up_the_norm():
@@ -235,6 +234,53 @@ def test_what_later_loops_spent_stays_spent_when_they_are_run_again(tmp_path):
     length[0] = 2
     spent = run_server(server, still, out=tmp_path, resume=True).metrics[-1]["epsilon"]
     assert spent == accounting.epsilon([Cost(1, 1, None)] * 4, 1e-5)
+
+
+def test_a_loop_that_ended_at_its_budget_is_not_taken_for_an_extended_one(tmp_path):
+    asked = []
+
+    def task(client):
+        asked.append(client.round)
+        return Result(0.5)
+
+    def server(run, task):
+        for epsilon in (2, 9):
+            for _ in run.rounds(6):
+                run.gather(task.bind(), like=0.0, privacy=CentralDP(clip=1, noise_multiplier=4, epsilon=epsilon))
+
+    first = run_server(server, task, out=tmp_path).metrics
+    assert 6 < len(first) < 12
+    asked.clear()
+    assert run_server(server, task, out=tmp_path, resume=True).metrics == first
+    assert run_server(server, task, out=tmp_path, resume=True, force=True, seed=1).metrics == first
+    assert not asked
+
+
+def test_two_sums_never_share_their_noise_even_under_one_key():
+    privacy = CentralDP(clip=1, noise_multiplier=1, key=KEY)
+    one, other = (
+        gather_once(lambda client, x: Result(x), x, like=0.0, relative=False, privacy=privacy) for x in (0.0, 0.5)
+    )
+    assert other.value - one.value != pytest.approx(0.5)
+
+
+def test_a_run_that_has_released_a_locally_private_result_keeps_its_ledger(tmp_path):
+    released = []
+
+    def server(run, still):
+        released.append(run.gather(still.bind(0.0), like=0.0, privacy=LocalDP(clip=1, epsilon=1)).value)
+        raise Crash
+
+    for _ in range(2):
+        with pytest.raises(Crash):
+            run_server(server, still, out=tmp_path, resume=True)
+    assert released[0] == released[1]
+
+
+def test_noise_that_the_dtype_cannot_hold_is_an_error():
+    model = {"w": np.zeros(9, np.float16)}
+    with pytest.raises(UsageError, match="too large for the model's dtype"):
+        gather_once(still, model, like=model, privacy=CentralDP(clip=1e4, noise_multiplier=1e4))
 
 
 def test_locally_each_client_sends_only_its_clipped_update_under_noise():

@@ -153,7 +153,7 @@ def test_damage_and_newer_formats_are_named(tmp_path):
     with pytest.raises(UsageError, match="is missing or damaged"):
         run(tmp_path, resume=True)
     with sqlite3.connect(tmp_path / "journal/journal.db") as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute("PRAGMA user_version = 99")
     db.close()
     with pytest.raises(UsageError, match="needs a newer Covey"):
         run(tmp_path, resume=True)

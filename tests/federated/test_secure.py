@@ -99,11 +99,54 @@ def test_every_kind_of_value_comes_out_as_it_does_in_the_clear(aggregate):
             "fortran": np.arange(6, dtype=np.float32).reshape(2, 3).copy("F" if i else "C"),
             "nested": [np.array(10**6 + i), (True, i), None, np.zeros((0, 2))],
         }
-        return Result(dict(sorted(value.items(), reverse=i == 2)), 3, {"auc": np.nan if i else 0.5, "word": "text"})
+        return Result(
+            dict(sorted(value.items(), reverse=i == 2)), 3, {"auc": np.nan if i else 0.5, "i": i, "word": "text"}
+        )
 
     hidden, clear = (gather_once(task, count=5, secure=secure, aggregate=aggregate) for secure in (True, False))
     assert codec.digest(hidden.value) == codec.digest(clear.value)
-    assert (hidden.metrics, hidden.metrics_by_client) == ({"auc": 0.5}, {})
+    # The one AUC would be that client's own.
+    assert (hidden.metrics, hidden.metrics_by_client) == (pytest.approx({"auc": np.nan, "i": 2}, nan_ok=True), {})
+
+
+def test_a_client_without_data_spoils_no_metric():
+    assert gather_once(
+        lambda client: own(client) if client.index else Result({"w": np.ones(5)}, 0), secure=True
+    ).metrics == {"calls": 1}
+
+
+def test_a_graph_that_has_fallen_apart_is_not_unmasked(monkeypatch):
+    monkeypatch.setattr(
+        graph, "circles", lambda *_: {i: sorted((i + step) % 10 for step in (-1, 0, 1)) for i in range(10)}
+    )
+    drop(monkeypatch, "Mask", [0, 3])
+    intercept(monkeypatch, "Reveal", lambda perform, client: pytest.fail("a share was asked for"))
+    with pytest.raises(RoundFailed, match="cut some clients off"):
+        gather_once(own, count=10, secure=True)
+
+
+def test_a_round_that_failed_after_unmasking_is_asked_afresh_on_resume(tmp_path):
+    weights = {1: 1, 2: 0}
+
+    def server(run, task):
+        for _ in run.rounds(2):
+            run.log(mean=run.gather(task.bind(), secure=True).value)
+
+    def task(client):
+        return Result(2.0, weights[client.round])
+
+    with pytest.raises(RoundFailed, match="total weight is zero"):
+        run_server(server, task, out=tmp_path)
+    weights[2] = 1
+    assert run_server(server, task, out=tmp_path, resume=True).metrics[-1] == {"round": 2, "mean": 2}
+
+
+def test_qfedavg_keeps_its_weights_in_range_as_the_loss_falls():
+    def halve(client, model, seed):
+        return Result({"w": model["w"] / 2}, metrics={"loss": 0.7**client.round})
+
+    outcome = fit(fed.QFedAvg(client_lr=1, q=5), halve, rounds=20, count=2, secure=True)
+    assert outcome.metrics[-1]["loss"] == pytest.approx(0.7**20)
 
 
 def test_a_sum_of_integers_is_exact_up_to_the_budget():
@@ -271,11 +314,11 @@ def test_a_masked_update_looks_random(monkeypatch):
         (fed.FedProx(1), {}),
         (fed.Scaffold(), {"clients": 3}),
         (fed.QFedAvg(client_lr=0.1, q=1), {}),
-        (fed.FedYogi(), {"privacy": fed.CentralDP(clip=1, noise_multiplier=0.1, clip_quantile=0.5, key=bytes(32))}),
+        (fed.FedAvgM(), {"privacy": fed.CentralDP(clip=1, noise_multiplier=0.001, key=bytes(32))}),
     ],
     ids=repr,
 )
 def test_strategies_and_privacy_give_the_same_under_masks(strategy, options):
     hidden, clear = (fit(strategy, secure=secure, **options) for secure in (True, False))
-    np.testing.assert_allclose(hidden.model["w"], clear.model["w"], atol=1e-5)
+    np.testing.assert_allclose(hidden.model["w"], clear.model["w"], atol=0.01 if "privacy" in options else 1e-5)
     assert hidden.metrics[-1] == pytest.approx(clear.metrics[-1])

@@ -282,7 +282,9 @@ DP = fed.CentralDP(clip=1, noise_multiplier=1)
     [
         (fed.FedMedian(), {"secure": True}, "Median needs each client's result, and secure aggregation"),
         (fed.Krum(0), {"privacy": DP}, "Krum needs each client's result, and CentralDP"),
-        (fed.FedAvg(), {"secure": True, "aggregate": fed.Collect()}, "Collect needs each"),
+        (fed.FedAvg(), {"secure": True, "aggregate": max}, "max needs each"),
+        (fed.FedAdam(), {"aggregate": fed.Sum()}, "an aggregate that gives a model"),
+        (fed.FedAvg(), {"secure": True, "evaluate": descend, "evaluate_clients": 1}, "evaluation is secure"),
         (fed.Krum(1), {}, r"Krum\(faulty=1\) needs at least 5 clients, and the cohort has 4"),
         (fed.Bulyan(0), {"aggregate": fed.Mean()}, "an aggregate of its own"),
         (fed.FedAvg(), {"secure": True, "compress": fed.Quantize()}, "masked update looks random"),

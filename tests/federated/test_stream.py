@@ -124,3 +124,27 @@ def test_the_clock_is_a_flag_and_part_of_the_runs_identity(covey):
     assert "--clock was" in covey(*flags, status=2).stderr
     assert "the clock takes seconds, spread, dropout" in covey(*flags, "--clock", "speed=2", status=2).stderr
     assert "dropout must be" in covey(*flags, "--clock", "dropout=10%", status=2).stderr
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_state_that_two_tasks_change_at_once_is_never_lost_silently(writes):
+    failures = []
+
+    def train(client, model):
+        client.state["big"] = client.state.get("big", np.zeros(1000)) + 1
+        return Result(model)
+
+    def look(client):
+        if "big" in client.state and not writes:
+            return Result(metrics={"sum": client.state["big"].sum()})
+        if writes:
+            client.state["looks"] = client.round
+        return Result()
+
+    def server(run, train, look):
+        for _ in run.rounds(6):
+            failures.extend(run.stream(train.bind(0.0), concurrency=3, clients=1, like=0.0).failures.values())
+            run.gather(look.bind())
+
+    run_server(server, train, look, clients=20 if writes else 3)
+    assert any("another of its tasks did so too" in failure for failure in failures) == writes

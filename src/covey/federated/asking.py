@@ -83,3 +83,6 @@ class Asker:
         with writing(self.folder.path):
             journal.seal(key, (found, self.fleet.now))
         return found
+
+    def forget(self, purpose: Value) -> None:
+        self.folder.journal.unseal(self.key(purpose))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from covey.core import values
+from covey.core import codec, values
 from covey.core.errors import UsageError
 from covey.core.values import Value
 from covey.federated.client import Client
@@ -76,9 +76,11 @@ class CalledClient(Client):
     @cached_property
     def _stored(self) -> dict[str, Any]:
         try:
-            return dict(self.store.load(self.member.version))
+            stored = dict(self.store.load(self.member.version))
         except Exception as error:
             raise StateLost(f"cannot read the stored state of client {self.name!r}: {error}") from None
+        self._digest = codec.digest(stored)
+        return stored
 
     @cached_property
     def _out(self) -> Path:  # type: ignore[override]
@@ -86,13 +88,14 @@ class CalledClient(Client):
         return self._outs / (folder.replace(".", "%2E", 1) if folder.startswith(".") else folder)
 
     def plain_state(self, discreet: bool) -> dict[str, Any] | None:
-        """The state to be saved, or None if nothing has touched it."""
+        """The state to be saved, or None if it is as it was."""
         if "state" not in vars(self) and "memory" not in vars(self):
             return None
         if not isinstance(self.state, Mapping):
             raise Refused(f"replaced client.state with a {type(self.state).__name__}; it must stay a dict")
         try:
-            return dict(values.plain(self.state)) | ({_MEMORY: self.memory} if self.memory else {})
+            state = dict(values.plain(self.state)) | ({_MEMORY: self.memory} if self.memory else {})
         except values.UnsupportedValue as error:
             found = "something that is not an array, bytes or JSON" if discreet else error
             raise Refused(f"left in client.state {found}") from None
+        return None if codec.digest(state) == self._digest else state

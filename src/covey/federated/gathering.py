@@ -59,7 +59,7 @@ class Gatherer:
                 gathered, versions = private.centrally(lambda asked, bound: self._add_up(request, asked, bound))
             else:
                 gathered, versions = self._add_up(request, private.locally())
-            gathered = replace(gathered, metrics=dict(private.metrics))
+            gathered = private.released(gathered)
         asker.timeline.accept(versions)
         if key:
             with writing(asker.folder.path):
@@ -83,7 +83,7 @@ class Gatherer:
         private = self._charge(request, question) if request.privacy else None
         self._stream = self._stream or Stream(self._asker, self._seed)
         gathered = self._stream.gather(private.locally() if private else question, pool, len(drawn.members), pace)
-        return replace(gathered, metrics=dict(private.metrics)) if private else gathered
+        return private.released(gathered) if private else gathered
 
     def may_play(self, loop: int, round: int) -> bool:
         if objection := self._ledger.objection_to_round(loop, round):

@@ -120,6 +120,9 @@ class Journal:
     def sealed(self, key: str) -> Value:
         return codec.load(self._seals / key) if (self._seals / key).exists() else None
 
+    def unseal(self, key: str) -> None:
+        (self._seals / key).unlink(missing_ok=True)
+
     def has_seals(self) -> bool:
         return any(self._seals.iterdir())
 
@@ -217,12 +220,9 @@ class Journal:
                 self._db.execute("INSERT INTO metrics VALUES (NULL, ?, ?)", (loop, line))
         for spool in filter(None, dropped):
             shutil.rmtree(spool.path, ignore_errors=True)
-        self._unseal()
-        return replaced
-
-    def _unseal(self) -> None:
         for path in (*self._seals.iterdir(), *(self.folder / VAULTS).iterdir()):
             path.unlink()
+        return replaced
 
     def rewind(self, loop: int) -> None:
         """Drop all that was committed after `loop`."""
@@ -230,13 +230,12 @@ class Journal:
             for table in ("loops", "client_states", "exchanges", "metrics", "notes", "arrivals"):
                 self._db.execute(f"DELETE FROM {table} WHERE loop > ?", (loop,))
             # What is spent stays spent, and what is asked again is charged again.
-            self._db.execute("UPDATE charges SET key = NULL, loop = NULL WHERE loop > ?", (loop,))
+            self._db.execute("UPDATE charges SET key = NULL, loop = CASE WHEN loop <= ? THEN loop END", (loop,))
 
     def forget_sites(self) -> None:
-        """The code has changed, so its loops may have moved, and its budgets may have changed."""
+        """The code has changed, so its loops may have moved."""
         with self._db:
             self._db.execute("UPDATE loops SET site = NULL")
-            self._db.execute("UPDATE charges SET round = NULL")
 
     def sweep(self) -> None:
         """Delete the files that no row names."""

@@ -70,8 +70,8 @@ class Stage:
                 raise
             return Reply(member.client, *self.describe(error)), None
 
-        version = self.store.save(state) if state is not None and (state or member.version) else None
-        return vetted.reply(member.client, terms, None if version == member.version else version), vetted
+        version = None if state is None else self.store.save(state)
+        return vetted.reply(member.client, terms, version), vetted
 
 
 def late(deadline: float) -> str:

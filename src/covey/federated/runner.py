@@ -15,6 +15,7 @@ from covey.federated.app import App
 from covey.federated.fleet import Fleet
 from covey.federated.folder import RunFolder, as_model, claim, writing
 from covey.federated.identity import Identity, differences
+from covey.federated.privacy.ledger import RELEASED
 from covey.federated.run import Run
 from covey.federated.timeline import Progress, Timeline
 from covey.protocol.states import METRICS
@@ -53,7 +54,7 @@ def open_run(out: Path, identity: Identity, *, resume: bool, force: bool) -> Ite
             yield folder
         except Exception:
             # With nothing to keep, do not stand in the way of the same command after a fix. Privacy spent is kept.
-            if old is None and not journal.checkpoints() and not (journal.has_seals() and journal.charges()):
+            if old is None and not journal.checkpoints() and not journal.recall(RELEASED):
                 (folder.path / METRICS).unlink(missing_ok=True)
                 shutil.rmtree(journal.folder, ignore_errors=True)
                 with suppress(OSError):

@@ -28,6 +28,7 @@ from covey.federated.tally import Gathered
 from covey.federated.vetting import Refused, vet
 
 _CALL = "call"
+_TWO_WRITERS = "changed client.state while another of its tasks did so too; in a stream, let only one task write it"
 _NO_GROUPS = (1 << 62, 1, 1)
 # A round stops launching after so many failures for each result that it wants: the task is broken.
 _FAILURES_FOR_EACH = 20
@@ -108,7 +109,7 @@ class Stream:
         idle = _idle(pool, set(self._flights), most, np.random.default_rng(moment.cohort_entropy()))
         journaled, good = journal.arrivals(moment), 0
         while good < wanted:
-            back: dict[int, int] = {}
+            back: dict[int, tuple[int, Flight]] = {}
             while good + len(back) < wanted:
                 self._launch([idle.pop() for _ in range(min(pace.concurrency - len(self._flights), len(idle)))])
                 if not self._flights:
@@ -116,14 +117,14 @@ class Stream:
                 patient = good + len(back) + len(self._flights) + len(idle) <= question.cohort.minimum
                 repeat = next((client for client in journaled if client in self._flights), None)
                 client = self._fleet.first_back(list(self._flights) if repeat is None else [repeat], patient)
-                back[client] = self._flights.pop(client)[0]
+                back[client] = self._flights.pop(client)
             if not back:
                 return
             with writing(self._asker.folder.path):
-                journal.arrive(moment, {c: self._count - number for c, number in back.items() if c not in journaled})
+                journal.arrive(moment, {c: self._count - back[c][0] for c in back if c not in journaled})
             landed = self._land(back, landing)
             good += sum(not reply.failure for reply in landed.values())
-            yield from ((landed[client], number) for client, number in back.items())
+            yield from ((landed[client], number) for client, (number, _) in back.items())
 
     def _launch(self, clients: list[int]) -> None:
         call, versions = self._calls[self._count], self._asker.timeline.versions(clients)
@@ -138,10 +139,10 @@ class Stream:
         self._flights |= {flight.client: (self._count, flight) for flight in flights}
         self._fleet.launch(flights, self._asker.timeline.epoch)
 
-    def _land(self, back: dict[int, int], landing: Spool) -> dict[int, Reply]:
+    def _land(self, back: dict[int, tuple[int, Flight]], landing: Spool) -> dict[int, Reply]:
         by_call: defaultdict[int, list[int]] = defaultdict(list)
-        for client, number in sorted(back.items()):
-            by_call[number].append(client)
+        for client in sorted(back):
+            by_call[back[client][0]].append(client)
         replies: dict[int, Reply] = {}
         for number, clients in by_call.items():
             terms = replace(self._calls[number].terms, like=self._calls[self._count].terms.like, spool=landing.path)
@@ -149,6 +150,9 @@ class Stream:
             exchange = replace(self._calls[number], terms=terms, groups=groups, versions=versions)
             with closing(self._fleet.land(exchange)) as deliveries:
                 replies |= {reply.client: reply for delivery in deliveries for reply in delivery.replies}
+            for client in clients:
+                if replies[client].version and versions.get(client) != back[client][1].exchange.versions.get(client):
+                    replies[client] = Reply(client, _TWO_WRITERS)
         return replies
 
     def _rebased(self, reply: Reply, question: Question, number: int, pace: Pace, landing: Spool) -> Reply:

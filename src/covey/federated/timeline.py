@@ -80,7 +80,7 @@ class Timeline:
         self._end_line()
         self.loop += 1
         self._site, self._total = site, total
-        done = self._fast_forward(total)
+        done = self._fast_forward(total, may_play)
         if self._progress and done < total:
             self._progress.begin(done, total)
         for round in range(done + 1, total + 1):
@@ -144,7 +144,7 @@ class Timeline:
                 return changes.notes[key]
         return self._journal.noted(key, self.loop)
 
-    def _fast_forward(self, total: int) -> int:
+    def _fast_forward(self, total: int, may_play: Callable[[int, int], bool]) -> int:
         """Return the number of this loop's rounds that need not run."""
         checkpoint = self._checkpoints.get(self.loop)
         if checkpoint is None:
@@ -168,6 +168,8 @@ class Timeline:
         if checkpoint.left_early or checkpoint.round >= total:
             return total
         if max(self._checkpoints) > self.loop:
+            if not may_play(self.loop, checkpoint.round + 1):  # it was not extended, but ended early
+                return total
             logger.warning("loop %d has been extended, so the loops after it will run again", self.loop)
             with writing(self._folder.path):
                 self._journal.rewind(self.loop)

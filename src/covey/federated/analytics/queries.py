@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from covey.core.arrays import Array
-from covey.core.errors import UsageError
+from covey.core.errors import CoveyError, UsageError
 from covey.core.values import Value
 from covey.federated import checks, limbs
 from covey.federated.aggregate.sums import Sum
@@ -63,7 +63,11 @@ def quantiles(
         edges = {name: np.unique([np.linspace(*pair, _BINS + 1) for pair in own]) for name, own in bounds.items()}
         for name, counts in _count(run, call, edges, options).items():
             below = counts.cumsum()
-            bins = np.searchsorted(below, np.multiply(shares, below[-1])).clip(1, len(edges[name]) - 1)
+            bins = np.searchsorted(below, np.multiply(shares, below[-1]))
+            lows, highs = np.transpose(bounds[name])
+            inside = (edges[name].searchsorted(lows) < bins) & (bins <= edges[name].searchsorted(highs))
+            if below[-1] != stats[name]["count"] or not inside.all():
+                raise CoveyError(f"the column {name!r} has changed; quantiles() asks three times, for the same table")
             bounds[name] = [(edges[name][at - 1], edges[name][at]) for at in bins]
     unknown = [(math.nan, math.nan)] * len(shares)
     return {name: [float(low + high) / 2 for low, high in bounds.get(name, unknown)] for name in stats}
@@ -103,8 +107,9 @@ def _add_up(run: Run, call: Call, summary: Step, like: Value, options: Mapping[s
     if unknown := sorted(options.keys() - _OPTIONS):
         raise UsageError(f"a query has no option {unknown[0]!r}; it takes: {', '.join(_OPTIONS)}")
     # Under central privacy it is the noise that protects a small cohort.
-    floor = {} if isinstance(options.get("privacy"), CentralDP) else {"min_clients": _FEWEST_CLIENTS}
-    return run.gather(replace(call, steps=(summary,)), like=like, aggregate=Sum(), **{**floor, **options})
+    if options.get("min_clients") is None and not isinstance(options.get("privacy"), CentralDP):
+        options = {**options, "min_clients": _FEWEST_CLIENTS}
+    return run.gather(replace(call, steps=(summary,)), like=like, aggregate=Sum(), **options)
 
 
 def _names(columns: Iterable[str]) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from covey.core import codec
 from covey.core.arrays import is_integral
 from covey.core.errors import UsageError
 from covey.core.values import Value, map_leaves
@@ -13,7 +14,7 @@ from covey.federated.aggregate.sums import Mean, Sum
 from covey.federated.asking import Asker, Question
 from covey.federated.cohort import Cohort
 from covey.federated.keystream import add_noise, derive
-from covey.federated.layout import Layout
+from covey.federated.layout import Layout, flatten
 from covey.federated.privacy import accounting
 from covey.federated.privacy.ledger import Charge, Ledger
 from covey.federated.privacy.options import CentralDP
@@ -64,15 +65,20 @@ class PrivateExchange:
         self, add_up: Callable[[Question, float], tuple[Gathered, dict[int, bytes]]]
     ) -> tuple[Gathered, dict[int, bytes]]:
         """`add_up` sums results, which have no value beyond the bound that it is given."""
-        value, next_clip, versions = self._asker.once((self._key, self._number), lambda: self._release(add_up))
+        value, next_clip, versions = self._asker.once(
+            (self._key, self._number), lambda: self._add_up_with_noise(add_up)
+        )
         if next_clip:
             self._asker.timeline.note(f"clip/{self._account}", next_clip)
         return Gathered(value, {}, {}, [], {}), versions
 
-    def _release(self, add_up: Callable[[Question, float], tuple[Gathered, dict[int, bytes]]]) -> Value:
+    def released(self, gathered: Gathered) -> Gathered:
+        self._ledger.release()
+        return replace(gathered, metrics=dict(self.metrics))
+
+    def _add_up_with_noise(self, add_up: Callable[[Question, float], tuple[Gathered, dict[int, bytes]]]) -> Value:
         privacy, question = self._privacy, self._question
         assert isinstance(privacy, CentralDP)
-        is_mean = isinstance(question.aggregate, Mean)
         basis = question.wrapping.basis(
             self._asker.terms(question, Spool(self._asker.folder.journal.spools)), question.arguments
         )
@@ -87,14 +93,19 @@ class PrivateExchange:
         expected = self._rate * len(self._asker.fleet.names) if self._rate < 1 else len(self._cohort.members)
         update, within = total[:-1], total[-1:]
         for_update, for_count = privacy.deviations(self._noise, expected)
-        add_noise(update, derive(self._secret, "noise", self._number), for_update * self._clip)
+        # Bound to the sum, so that no two sums ever share their noise, even in two runs with one key.
+        key = derive(self._secret, "noise", self._number, self._clip, self._noise, codec.digest(total))
+        add_noise(update, derive(key, "update"), for_update * self._clip)
         next_clip = None
         if privacy.clip_quantile:
-            add_noise(within, derive(self._secret, "count", self._number), for_count)
+            add_noise(within, derive(key, "count"), for_count)
             share = min(max(within[0] / expected + 0.5, -1), 2)
             next_clip = self._clip * math.exp(-_CLIP_LEARNING_RATE * (share - privacy.clip_quantile))
-        if is_mean:
-            return differences.applied(update / expected, basis.origin), next_clip, versions
+        if isinstance(question.aggregate, Mean):
+            mean = differences.applied(update / expected, basis.origin)
+            if not all(np.isfinite(leaf).all() for leaf in flatten(mean).values()):
+                raise UsageError("the noise is too large for the model's dtype; lower clip, or allow a larger epsilon")
+            return mean, next_clip, versions
         wide = Layout(map_leaves(_widened, basis.like.blank()))
         return protected(replace(basis, terms=replace(basis.terms, like=wide))).applied(update, {}), next_clip, versions
 

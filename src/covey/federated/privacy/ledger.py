@@ -9,6 +9,8 @@ from covey.federated.folder import RunFolder, writing
 from covey.federated.privacy import accounting
 from covey.federated.privacy.accounting import Cost
 
+RELEASED = "released"  # in the journal, once a private result has reached the app
+
 
 class Charge(NamedTuple):
     noise: float
@@ -46,6 +48,11 @@ class Ledger:
         self.charges.append(charge)
         with writing(self._folder.path):
             return self._folder.journal.charge(key, loop, round, charge)
+
+    def release(self) -> None:
+        if not self._folder.journal.recall(RELEASED):
+            with writing(self._folder.path):
+                self._folder.journal.record(RELEASED, True)
 
     def objection_to(self, coming: Sequence[Charge]) -> str | None:
         """Why the run cannot afford these as well."""

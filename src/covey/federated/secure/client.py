@@ -49,7 +49,9 @@ class Advertise(Step):
             record = {"call": call, "secret": os.urandom(32), "scale": self.scale, "python_int": self.python_int}
             client.store.deposit(client.index, _RECORD, record)
         client.store.deposit(client.index, _RESULT, (call, result.value, result.weight, result.metrics))
-        keys, metrics = Keys.of(record["secret"], call).public(), list(numbers_among(result.metrics))
+        keys = Keys.of(record["secret"], call).public()
+        # A client without data adds nothing to any metric, so it can go along with all of them.
+        metrics = list(numbers_among(result.metrics)) if result.weight else None
         return Result({"call": call, "keys": b"".join(keys), "layout": layout.outline(), "metrics": metrics})
 
 

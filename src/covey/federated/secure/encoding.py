@@ -1,6 +1,6 @@
 """A result as integers that a whole cohort can add modulo 2^64 without wrapping.
 
-    the value in fixed point, times its weight | a one | the weight | each metric times the weight, and the weight
+    the value in fixed point, times its weight | a one | the weight | each metric times the weight
 
 The ones count the clients, which shows whether the masks have cancelled. All that follows them is in limbs.
 """
@@ -67,7 +67,7 @@ class Scale(NamedTuple):
                 )
             if largest * self._factor(result) * 2.0 ** self.bits(dtype) > _ROOM / self.clients * 1.5:
                 raise Refused(f"has an integer in {locate(where)} that is too large for secure aggregation's 64 bits")
-        if any(_MAX_METRIC < abs(metric) < math.inf for metric in numbers_among(result.metrics).values()):
+        if any(abs(metric) > _MAX_METRIC for metric in numbers_among(result.metrics).values()):
             raise Refused(f"has a metric beyond ±{_MAX_METRIC:g}, the limit of secure aggregation")
 
     def encode(self, result: Result, layout: Layout, metrics: Sequence[str]) -> Array:
@@ -80,9 +80,7 @@ class Scale(NamedTuple):
                     part = part.astype(np.float64) * math.ldexp(self._factor(result), self.bits(dtype))
             vector[span] = part  # towards zero, so a clipped update never grows
         weight, mine = Fraction(result.weight), numbers_among(result.metrics)
-        tail = [weight]
-        for metric in (mine.get(name, math.nan) for name in metrics):
-            tail += (weight * Fraction(metric), weight) if math.isfinite(metric) else (Fraction(), Fraction())
+        tail = [weight, *(weight * Fraction(mine.get(name, 0)) for name in metrics)]
         vector[end], vector[end + 1 :] = 1, limbs.split(tail).ravel()
         return vector
 
@@ -99,8 +97,8 @@ class Total:
         weight, *sums = limbs.join(vector[end + 1 :])
         self.count = int(vector[end])
         self.weight = float(weight)
-        pairs = zip(metrics, sums[::2], sums[1::2], strict=True)
-        self.metrics = {name: float(total / share) if share else math.nan for name, total, share in pairs}
+        pairs = zip(metrics, sums, strict=True)
+        self.metrics = {name: float(total / weight) if weight else math.nan for name, total in pairs}
 
     def is_within(self, tolerance: float, scale: Scale) -> bool:
         """Each client is off by less than a step, and a mean divides that by the total weight."""
@@ -123,11 +121,12 @@ class Total:
 
 
 def length(layout: Layout, metrics: Sequence[str]) -> int:
-    return _spans(layout)[1] + 1 + limbs.COUNT * (1 + 2 * len(metrics))
+    return _spans(layout)[1] + 1 + limbs.COUNT * (1 + len(metrics))
 
 
 def numbers_among(metrics: Any) -> dict[str, float]:
-    return {name: metric for name, metric in metrics.items() if isinstance(metric, int | float)}
+    """The finite ones."""
+    return {name: x for name, x in metrics.items() if isinstance(x, int | float) and abs(x) < math.inf}
 
 
 def _spans(layout: Layout) -> tuple[dict[Where, slice], int]:

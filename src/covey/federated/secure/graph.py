@@ -1,7 +1,7 @@
 """Who shares keys with whom: everybody in a small cohort, and the nearest on a shuffled ring in a large one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -25,6 +25,14 @@ def circles(members: Sequence[int], neighbours: int | None, rng: np.random.Gener
         return dict.fromkeys(members, sorted(members))
     ring, reach = rng.permutation(members).tolist(), range(-neighbours // 2, neighbours // 2 + 1)
     return {member: sorted(ring[(at + step) % size] for step in reach) for at, member in enumerate(ring)}
+
+
+def is_connected(circles: Mapping[int, Sequence[int]]) -> bool:
+    reached, edge = set[int](), {next(iter(circles))}
+    while edge:
+        reached |= edge
+        edge = {peer for member in edge for peer in circles[member]} - reached
+    return len(reached) == len(circles)
 
 
 @lru_cache

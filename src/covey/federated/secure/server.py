@@ -4,9 +4,9 @@ What each stage has found is sealed before the next begins. A server that crashe
 clients the same again, which they answer, and it never gets two sums that differ by one client.
 """
 
+import math
 import os
-from collections import Counter
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -48,6 +48,15 @@ class SecureExchange:
 
     def gather(self) -> tuple[Gathered, dict[int, bytes]]:
         """The outcome, and the new states of the clients that are in it."""
+        try:
+            return self._gather()
+        except RoundFailed as error:
+            # Nothing has come of it, so a resumed run starts afresh, with new keys. The last stage goes first.
+            for name in ("sum", "masked", "notes", "adverts"):
+                self._asker.forget((self._call, name))
+            raise RoundFailed(str(error), self._failures | error.failures) from None
+
+    def _gather(self) -> tuple[Gathered, dict[int, bytes]]:
         adverts = self._stage("adverts", self._advertise)
         self._keys: dict[int, bytes] = adverts["keys"]
         layout, metrics = self._like or Layout.outlined(adverts["layout"], self._python_int), adverts["metrics"]
@@ -68,14 +77,12 @@ class SecureExchange:
             raise self._failed("the total weight is zero, so there is no mean. Do the clients have data?")
         if self._scale.weighted and not total.is_within(self._options.tolerance, self._scale):
             raise self._failed("the weights are too small for a mean within its tolerance; lower its max_weight")
-        gathered = Gathered(total.value(self._scale), total.metrics, {}, summed, dict(sorted(self._failures.items())))
+        means = total.metrics | dict.fromkeys(adverts["patchy"], math.nan)
+        gathered = Gathered(total.value(self._scale), means, {}, summed, dict(sorted(self._failures.items())))
         return gathered, {client: adverts["versions"][client] for client in summed if client in adverts["versions"]}
 
-    def _stage(self, name: str, ask: Any) -> dict[str, Any]:
-        try:
-            found: dict[str, Any] = self._asker.once((self._call, name), ask)
-        except RoundFailed as error:
-            raise RoundFailed(str(error), self._failures | error.failures) from None
+    def _stage(self, name: str, ask: Callable[[], Value]) -> dict[str, Any]:
+        found: dict[str, Any] = self._asker.once((self._call, name), ask)
         self._failures |= found.get("failures", {})
         return found
 
@@ -87,12 +94,15 @@ class SecureExchange:
                 yield Delivery([self._read_advert(reply, tally, adverts) for reply in delivery.replies])
 
         gathered = tally.gather(Collect(), checked())
-        named = Counter(name for client in gathered.clients for name in dict.fromkeys(adverts[client]["metrics"]))
+        lists = [adverts[client]["metrics"] for client in gathered.clients if adverts[client]["metrics"] is not None]
+        named = dict.fromkeys(name for names in lists for name in names)
+        common = set(named).intersection(*lists)
         return {
             "keys": {client: adverts[client]["keys"] for client in gathered.clients},
             "layout": adverts[gathered.clients[0]]["layout"],
-            # The mean of a metric that few clients have would be by client.
-            "metrics": [name for name, count in named.items() if count >= graph.threshold(len(gathered.clients))],
+            # A mean over only some of the clients would give away the weight of the others.
+            "metrics": [name for name in named if name in common],
+            "patchy": [name for name in named if name not in common],
             "versions": tally.versions,
             "failures": gathered.failures,
         }
@@ -105,7 +115,7 @@ class SecureExchange:
             layout, keys = Layout.outlined(advert["layout"], self._python_int), unpack_keys(advert["keys"])
             for key in (keys.channel, keys.pairing):
                 Agreement(0, os.urandom(32), self._call).mask(1, key)
-            if len(keys.commitment) != 32 or not all(isinstance(name, str) for name in advert["metrics"]):
+            if len(keys.commitment) != 32 or not all(isinstance(name, str) for name in advert["metrics"] or ()):
                 raise ValueError
             if advert["call"] != self._call:
                 return Reply(reply.client, "has bound its keys to another call")
@@ -132,6 +142,8 @@ class SecureExchange:
     def _unmask(self, vector: Array, sharers: set[int], summed: list[int]) -> Value:
         is_summed, needed = set(summed), graph.threshold(self._holders)
         parcels = {client: [peer for peer in self._circles[client] if peer in is_summed] for client in summed}
+        if not graph.is_connected(parcels):
+            raise self._failed("drop-outs have cut some clients off from the rest, which would show their own sum")
         like = np.empty((self._holders, shamir.SHARE_BYTES), np.uint8)
         shares: dict[int, dict[int, bytes]] = {client: {} for client in self._circles}
         # A client that drops out now is in the sum all the same.
@@ -174,4 +186,4 @@ class SecureExchange:
         return self._asker.tally(question).gather(question.aggregate)
 
     def _failed(self, why: str) -> RoundFailed:
-        return RoundFailed(f"{self._question.moment} failed in secure aggregation: {why}", self._failures)
+        return RoundFailed(f"{self._question.moment} failed in secure aggregation: {why}")

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
+from covey.core.arrays import Arrays
+from covey.core.values import Value
 from covey.federated import checks
 from covey.federated.called import CalledClient
 from covey.federated.client import Result
@@ -16,7 +18,7 @@ from covey.federated.vetting import Refused
 from covey.federated.wrapping import Basis, Inner, Step
 
 _CURVATURE = "q-FedAvg's curvature"
-_LEAST_LOSS = 1e-10
+_LEAST_LOSS, _MOST_LOSS = 1e-10, 1e10
 
 
 @dataclass(frozen=True)
@@ -39,13 +41,17 @@ class QFedAvg(Strategy):
 
     def __post_init__(self) -> None:
         checks.number("client_lr", self.client_lr, above=0)
-        checks.number("q", self.q, least=0, most=30)
+        checks.number("q", self.q, least=0, most=15)
+
+    def _memory(self, model: Arrays) -> dict[str, Value]:
+        return {"usual_loss": 1.0}
 
     def _train(self, ask: Ask, state: State) -> Mapping[str, Any]:
-        trained = ask.gather(Reweigh(float(self.q), float(self.client_lr), self.loss))
+        trained = ask.gather(Reweigh(float(self.q), float(self.client_lr), self.loss, state.usual_loss))
         metrics, differences = dict(trained.metrics), Differences.around(state.model)
         curvature = max(1.0, metrics.pop(_CURVATURE, 1.0))  # less could only come from a client that lies
         state.model = differences.applied(differences.of(trained.value) / curvature, flatten(trained.value))
+        state.usual_loss = min(max(_LEAST_LOSS, metrics.get(self.loss, 1.0)), _MOST_LOSS)
         return metrics
 
 
@@ -56,15 +62,16 @@ class Reweigh(Step):
     q: float
     client_lr: float
     loss: str
+    usual: float  # changes no mean, but keeps the weights near 1 as the losses fall
 
     def perform(self, inner: Inner, client: CalledClient, basis: Basis) -> Result:
         result = basis.checked(inner())
         if not result.weight:
             return result
         metrics = dict(result.metrics or {})
-        if not (isinstance(loss := metrics.get(self.loss), int | float) and 0 <= loss < 1e10):
+        if not (isinstance(loss := metrics.get(self.loss), int | float) and 0 <= loss < _MOST_LOSS):
             raise Refused(f"sent no metric {self.loss!r} from 0 to 1e10, which QFedAvg needs: the loss before training")
         loss, moved = max(loss, _LEAST_LOSS), norm(Differences.around(basis.arguments[0][0]).of(result.value))
         if not math.isfinite(curvature := 1 + self.q * moved * moved / (self.client_lr * loss)):
             raise Refused("sent an update that is too large for QFedAvg")
-        return Result(result.value, loss**self.q, metrics | {_CURVATURE: curvature})
+        return Result(result.value, (loss / self.usual) ** self.q, metrics | {_CURVATURE: curvature})

@@ -11,8 +11,12 @@ from covey.core import values
 from covey.core.arrays import Arrays
 from covey.core.errors import UsageError, sample
 from covey.core.values import Value
-from covey.federated import checks
+from covey.federated import checks, cohort
+from covey.federated.aggregate.collect import Collect
+from covey.federated.aggregate.sums import Sum
+from covey.federated.moment import Moment
 from covey.federated.run import Run
+from covey.federated.secure.options import FEWEST
 from covey.federated.state import State
 from covey.federated.tally import Gathered
 from covey.federated.task import Call, Task
@@ -95,7 +99,15 @@ class Strategy:
         if evaluate_clients is None:
             evaluation |= {name: options[name] for name in _COHORT_OPTIONS if name in options}
         else:
-            evaluation["clients"] = evaluate_clients
+            evaluation["clients"] = (
+                list(evaluate_clients) if isinstance(evaluate_clients, Iterator) else evaluate_clients
+            )
+
+        if evaluate:  # what is wrong with its cohort should not wait for a round of training
+            chosen = (evaluation.get(name) for name in _COHORT_OPTIONS)
+            evaluators = cohort.choose(run.clients, Moment(0, 0, 0, 0), *chosen).members
+            if options.get("secure") and len(evaluators) < FEWEST:
+                raise UsageError(f"evaluation is secure when training is, so it needs at least {FEWEST} clients")
 
         state = run.state(model=model, **self._memory(values.plain(model)), **({"best": None} if goal.metric else {}))
         del model  # it may be large, and the state has its own copy
@@ -123,6 +135,8 @@ class Strategy:
         for name, reason in self._refuses.items():
             if options.get(name):
                 raise UsageError(f"{type(self).__name__} cannot go with {name}=: {reason}")
+        if isinstance(options.get("aggregate"), Sum | Collect):
+            raise UsageError("fit() needs an aggregate that gives a model, which Sum() and Collect() do not")
         if evaluate and options.get("privacy"):
             raise UsageError(
                 "evaluate= cannot go with privacy=: the clients' scores would be released without noise. "

@@ -11,6 +11,7 @@ from covey.core.errors import UsageError, sample
 from covey.core.files import DiskError
 from covey.core.tracebacks import users_traceback
 from covey.core.values import Value
+from covey.federated import seeding
 from covey.federated.called import CalledClient, Member, StateLost, Store
 from covey.federated.fleet import Reply, Terms
 from covey.federated.layout import Layout
@@ -53,6 +54,8 @@ class Stage:
             )
         task, client = self.tasks[terms.task], CalledClient(member, self.count, terms.moment, self.store, self.outs)
         args, kwargs, *wrapped = arguments
+        if seeding.is_needed():
+            seeding.seed_globals(client.seed)
         started = time.monotonic()
         try:
             if wrapped:

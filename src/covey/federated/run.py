@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,8 @@ class Run:
     def __init__(self, fleet: Fleet, folder: RunFolder, timeline: Timeline, seed: int, grouping: Sequence[int]) -> None:
         self._fleet = fleet
         self._timeline = timeline
-        self._gatherer = Gatherer(Asker(fleet, folder, timeline, grouping), seed)
+        self._asker = Asker(fleet, folder, timeline, grouping)
+        self._gatherer = Gatherer(self._asker, seed)
         self._moment = Moment(seed, 0, 0, 0)
         self._rng = np.random.default_rng(self._moment.server_entropy())
 
@@ -55,6 +57,11 @@ class Run:
     def clients(self) -> Sequence[str]:
         """The clients' names, by index."""
         return self._fleet.names
+
+    @property
+    def out(self) -> Path:
+        """The run's folder. Files that are left in it stay beside the model, and `covey pull` fetches them."""
+        return self._asker.folder.path
 
     @property
     def rng(self) -> np.random.Generator:

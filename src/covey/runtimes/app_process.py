@@ -13,7 +13,7 @@ from covey.core.supervisor import python_command
 from covey.protocol.bundle import unpack
 from covey.runtimes.environment import inherited_variables, prepare
 from covey.runtimes.launcher import Launcher
-from covey.runtimes.requirements import declared
+from covey.runtimes.requirements import declared, missing
 
 
 class Ending(NamedTuple):
@@ -75,7 +75,8 @@ class AppProcess:
         archive = self._archive()
         self._launcher.check()
         entry = unpack(archive, self._unpack_to)
-        if requirements := declared(entry):
+        # Where Covey's own environment will do, it spares a second copy of a framework, often of gigabytes.
+        if missing(requirements := declared(entry)):
             python, root = prepare(requirements, self._environments, self._launcher)
             command = python_command(self._module, python, root)
         else:

@@ -1,8 +1,10 @@
 """What an app says that it needs, in a PEP 723 block or a pyproject.toml."""
 
 import platform
+import shlex
 import sys
 import tomllib
+from collections.abc import Iterable
 from importlib import metadata
 from itertools import takewhile
 from pathlib import Path
@@ -17,19 +19,57 @@ from covey.core.errors import UsageError
 
 def declared(entry: Path) -> list[str]:
     """The dependencies in the entry's script block, or else in the pyproject.toml beside it, less Covey itself."""
-    pyproject = entry.with_name("pyproject.toml")
-    if (block := _script_block(entry)) is not None:
+    return declared_in(entry, _read(entry))
+
+
+def declared_in(entry: Path, text: str) -> list[str]:
+    if (block := _script_block(entry, text)) is not None:
         where = f"the script block of {entry.name}"
-        table = _parse(block, where)
-    elif pyproject.is_file():
-        where = pyproject.name
-        table = _parse(_read(pyproject), where).get("project", {})
-        if not isinstance(table, dict):
-            raise UsageError(f"'project' in {where} must be a table; write it as [project]")
-        if isinstance(dynamic := table.get("dynamic"), list) and "dependencies" in dynamic:
-            raise UsageError(f"{where} has dynamic dependencies, which Covey cannot read; list them under [project]")
-    else:
-        return []
+        return _dependencies(_parse(block, where), where)
+    pyproject = entry.with_name("pyproject.toml")
+    return of_project(pyproject) if pyproject.is_file() else []
+
+
+def of_project(pyproject: Path) -> list[str]:
+    where, table = pyproject.name, read_toml(pyproject).get("project", {})
+    if not isinstance(table, dict):
+        raise UsageError(f"'project' in {where} must be a table; write it as [project]")
+    if isinstance(dynamic := table.get("dynamic"), list) and "dependencies" in dynamic:
+        raise UsageError(f"{where} has dynamic dependencies, which Covey cannot read; list them under [project]")
+    return _dependencies(table, where)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    return _parse(_read(path), path.name)
+
+
+def name_of(line: str) -> str:
+    return canonicalize_name(Requirement(line).name)
+
+
+def missing(lines: Iterable[str]) -> list[str]:
+    """Those that this environment does not meet."""
+    return [line for line in lines if not _is_met(Requirement(line), "")]
+
+
+def pip(lines: Iterable[str]) -> str:
+    return shlex.join(["pip", "install", *lines])
+
+
+def _is_met(requirement: Requirement, extra: str) -> bool:
+    if requirement.marker and not requirement.marker.evaluate({"extra": extra}):
+        return True
+    try:
+        found = metadata.distribution(requirement.name)
+    except metadata.PackageNotFoundError:
+        return False
+    if requirement.url or not requirement.specifier.contains(found.version, prereleases=True):
+        return False
+    optional = [Requirement(line) for line in found.requires or () if requirement.extras and "extra" in line]
+    return all(_is_met(need, extra) for need in optional for extra in requirement.extras)
+
+
+def _dependencies(table: dict[str, Any], where: str) -> list[str]:
     _check_python(table.get("requires-python", ""), where)
     lines = table.get("dependencies", [])
     if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
@@ -58,8 +98,8 @@ def _read(path: Path) -> str:
         raise UsageError(f"cannot read {path}: {error.strerror}; check its path and permissions") from None
 
 
-def _script_block(entry: Path) -> str | None:
-    lines = _read(entry).split("\n")
+def _script_block(entry: Path, text: str) -> str | None:
+    lines = text.split("\n")
     starts = [number for number, line in enumerate(lines) if line.rstrip() == "# /// script"]
     if not starts:
         return None

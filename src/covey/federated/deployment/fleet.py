@@ -47,6 +47,7 @@ class NodeFleet:
         self._call = call
         self._blobs = blobs
         self._flights: dict[int, _Flying] = {}
+        self._awaited: list[int] = []
         self._epoch = ""
         self._kept: set[str] = set()  # the epochs of all the flights that the round under way has had
         self._launched: tuple[Moment, dict[str, str]] | None = None  # the latest call's payload
@@ -110,22 +111,27 @@ class NodeFleet:
                 self._call("DELETE", f"/v1/leader/exchanges/{self._flights.pop(client).id}")
 
     def first_back(self, clients: Sequence[int], patient: bool) -> int:
-        by_id, said = {self._flights[client].id: client for client in clients}, False
-        while True:
-            ended = self._call("POST", f"/v1/leader/endings?wait={_WAIT_SECONDS / 4}", {"exchanges": list(by_id)})
-            if ended["answered"]:
-                return by_id[ended["answered"][0]]
-            for client in clients:
-                flying = self._flights[client]
-                if flying.deadline and time.monotonic() - flying.since > flying.deadline:
-                    flying.failure = late(flying.deadline)
-                elif flying.id in ended["absent"] and not patient:
-                    flying.failure = _SILENT
-                if flying.failure:
-                    return client
-            if ended["absent"] and not said:
-                logger.warning("the round waits for %s", sample([self.names[by_id[id]] for id in ended["absent"]]))
-                said = True
+        while not (back := self.back(clients, _WAIT_SECONDS / 4, patient)):
+            pass
+        return back[0]
+
+    def back(self, clients: Sequence[int], seconds: float, patient: bool = False) -> list[int]:
+        """Those of these flights that have ended, in order. With none, it waits so long for one."""
+        by_id = {self._flights[client].id: client for client in clients}
+        ended = self._call("POST", f"/v1/leader/endings?wait={seconds:f}", {"exchanges": list(by_id)})
+        answered, absent = ([by_id[id] for id in ended[kind]] for kind in ("answered", "absent"))
+        for client in clients:
+            flying = self._flights[client]
+            if client in answered:
+                flying.failure = None
+            elif flying.deadline and time.monotonic() - flying.since > flying.deadline:
+                flying.failure = late(flying.deadline)
+            else:
+                flying.failure = _SILENT if client in absent and not patient else None
+        if patient and absent and absent != self._awaited:
+            logger.warning("the round waits for %s", sample([self.names[client] for client in absent]))
+        self._awaited = absent
+        return answered + [client for client in clients if self._flights[client].failure]
 
     def land(self, exchange: Exchange) -> Generator[Delivery, None, None]:
         for (client,) in exchange.groups:

@@ -7,6 +7,7 @@ from typing import Any
 from covey.core import codec
 from covey.core.hardware import limited_threads
 from covey.core.memory import private_memory
+from covey.federated import seeding
 from covey.federated.app import App
 from covey.federated.fleet import Delivery, Exchange
 from covey.federated.folder import RunFolder
@@ -26,7 +27,7 @@ class Inline:
     def exchange(self, exchange: Exchange) -> Generator[Delivery, None, None]:
         # Through the codec, so that the arguments are laid out in memory exactly as a worker's are.
         arguments = codec.decode(b"".join(codec.encode(exchange.arguments)))
-        with limited_threads(self._threads):
+        with limited_threads(self._threads), seeding.kept():
             for batch in plan(exchange, self._roster, workers=1):
                 notes: list[tuple[Any, ...]] = []
                 partial = work(self._stage, exchange.terms, arguments, batch, private_memory, notes.append)

@@ -19,6 +19,7 @@ from covey.federated.strategies.optimizers import FedAdagrad, FedAdam, FedAvgM, 
 from covey.federated.strategies.robust import Bulyan, FedMedian, FedTrimmedAvg, Krum, MultiKrum
 from covey.federated.strategies.strategy import Strategy
 from covey.federated.tally import RoundFailed
+from covey.federated.weights import get_weights, set_weights
 
 __all__ = [
     "App",
@@ -54,6 +55,8 @@ __all__ = [
     "TopK",
     "TrimmedMean",
     "describe",
+    "get_weights",
     "histogram",
     "quantiles",
+    "set_weights",
 ]

@@ -4,7 +4,17 @@ import argparse
 import os
 import sys
 
-from benchmarks import deployed, deployed_memory, fashion_mnist, memory, population, robust, secure, throughput
+from benchmarks import (
+    deployed,
+    deployed_memory,
+    fashion_mnist,
+    flower_app,
+    memory,
+    population,
+    robust,
+    secure,
+    throughput,
+)
 from benchmarks.harness.command import CORES
 from benchmarks.harness.errors import BenchmarkError
 from benchmarks.harness.table import Figure, markdown
@@ -12,7 +22,7 @@ from benchmarks.harness.table import Figure, markdown
 # A benchmark is a module with a one-line docstring and `measure() -> list[Figure]`.
 BENCHMARKS = {
     module.__name__.removeprefix("benchmarks."): module
-    for module in (throughput, population, memory, fashion_mnist, deployed, deployed_memory, robust, secure)
+    for module in (throughput, population, memory, fashion_mnist, deployed, deployed_memory, robust, secure, flower_app)
 }
 
 

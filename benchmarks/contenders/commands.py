@@ -29,6 +29,15 @@ def covey_deployed(workload: Workload, record: Path, *, footprint: Path | None =
     return Command([sys.executable, "-m", "benchmarks.contenders.covey_deployment", *flags, "--", *job])
 
 
+def covey_as_flower(workload: Workload, record: Path) -> Command:
+    return Command([covey_program(), "run", *_flower_job(workload, record), "--workers", str(CORES)])
+
+
+def covey_deployed_as_flower(workload: Workload, record: Path) -> Command:
+    flags = [f"--folder={record.parent}", f"--nodes={workload.population}", "--", *_flower_job(workload, record)]
+    return Command([sys.executable, "-m", "benchmarks.contenders.covey_deployment", *flags])
+
+
 def pfl(workload: Workload, record: Path, *, processes: int) -> Command:
     """The cores are divided among `processes` as threads."""
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--master-addr=127.0.0.1"]
@@ -61,9 +70,18 @@ def _covey_job(workload: Workload, record: Path, in_place: bool) -> list[str | P
     return [_HERE / "covey_noop.py", "--out", record.parent / "out", *flags]
 
 
+def _flower_job(workload: Workload, record: Path) -> list[str | Path]:
+    flags = ["--clients", str(workload.population), "--run-config", _run_config(workload, record)]
+    return [_HERE / "flower_noop", "--out", record.parent / "out", *flags]
+
+
 def _flwr_run_flags(workload: Workload, record: Path) -> list[str]:
+    return ["--stream", "--run-config", _run_config(workload, record)]
+
+
+def _run_config(workload: Workload, record: Path) -> str:
     settings = {**asdict(workload), "record": str(record)}
-    return ["--stream", "--run-config", " ".join(f"{name}={json.dumps(value)}" for name, value in settings.items())]
+    return " ".join(f"{name}={json.dumps(value)}" for name, value in settings.items())
 
 
 def _flags(workload: Workload, record: Path) -> list[str]:

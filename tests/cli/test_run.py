@@ -227,3 +227,9 @@ def test_a_full_disk_stops_the_run_with_a_message_and_it_goes_on_afterwards(cove
 def test_help_imports_no_arrays():
     code = "import sys, covey.cli; assert 'numpy' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_missing_dependency_gives_the_command_that_installs_it(covey):
+    covey.write("app.py", '# /// script\n# dependencies = ["numpy", "not-here[x]>=2"]\n# ///\nimport not_here')
+    stderr = covey("run", "app.py", "--clients", 2, status=2).stderr
+    assert stderr == "error: No module named 'not_here'. Install what the app declares: pip install 'not-here[x]>=2'\n"

@@ -3,7 +3,7 @@ import platform
 import pytest
 
 from covey.core.errors import UsageError
-from covey.runtimes.requirements import declared
+from covey.runtimes.requirements import declared, missing
 
 
 def block(*lines):
@@ -45,3 +45,9 @@ def test_mistakes_are_explained(tmp_path, text, message):
     (tmp_path / "app.py").write_text(text)
     with pytest.raises(UsageError, match=message):
         declared(tmp_path / "app.py")
+
+
+def test_what_this_environment_lacks():
+    met = ["NumPy>=2", "psycopg[binary]", "absent; python_version < '3'"]
+    unmet = ["numpy<1", "absent", "psycopg[pool]", "numpy @ file:///numpy.whl"]
+    assert missing(met + unmet) == unmet

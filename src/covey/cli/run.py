@@ -3,7 +3,8 @@
 import json
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -22,13 +23,16 @@ from covey.protocol.states import METRICS, MODEL
 if TYPE_CHECKING:
     from covey.federated.simulation.simulate import Simulation
     from covey.federated.source import AppFile
+    from covey.flower.project import Project
 
 _RUNS = Path("runs")
 _INTERRUPTED = "interrupted; the same command with --resume goes on from the last committed round"
 
 
 def run(
-    app: Annotated[Path, typer.Argument(metavar="APP", help="A .py file, or a folder with an app.py.")],
+    app: Annotated[
+        Path, typer.Argument(metavar="APP", help="A .py file, a folder with an app.py, or a Flower app's folder.")
+    ],
     clients: Annotated[
         int | None, typer.Option(metavar="N", help="How many clients to simulate, or nodes to wait for.")
     ] = None,
@@ -43,6 +47,9 @@ def run(
     settings: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="NAME=VALUE", help="A setting of the app. Repeatable."),
+    ] = None,
+    run_config: Annotated[
+        list[str] | None, typer.Option(metavar="PAIRS", help="For a Flower app: settings as `flwr run` takes them.")
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run's folder; runs/APP-N by default.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the last committed round.")] = False,
@@ -72,14 +79,20 @@ def run(
         from covey.federated.sites import read_sites, roster_of
         from covey.federated.source import AppFile
 
-        file = AppFile.find(app)
+        given = split_pairs(settings or (), "--set")
+        if flower := _flower_project(app):
+            file, given = flower.entry(), {"overrides": json.dumps(flower.overrides(run_config or (), given))}
+            clients = flower.supernodes if clients is None and sites is None else clients
+        elif run_config:
+            raise UsageError("--run-config is for Flower apps; give this app's settings with --set NAME=VALUE")
+        else:
+            file = AppFile.find(app)
         if clients is not None and sites is None:
             roster = roster_of(clients)
         elif sites is not None and clients is None:
             roster = read_sites(sites)
         else:
             raise UsageError("give either --clients N or --sites FILE")
-        given = split_pairs(settings or (), "--set")
         if not server:
             if detach or sign:
                 raise UsageError("--detach and --sign need a coordinator; name one with COVEY_SERVER or --server")
@@ -98,12 +111,36 @@ def run(
         _deploy(server, app, file, spec, sign, out, detach)
 
 
+def _flower_project(app: Path) -> "Project | None":
+    if not (app / "pyproject.toml").is_file():  # which spares other apps the import
+        return None
+    from covey.flower.project import Project
+
+    return Project.find(app)
+
+
 def _simulate(simulation: "Simulation", file: "AppFile", out: Path) -> None:
     linux.keep_freed_memory()
     del sys.argv[1:]  # as in a worker, so that an app that parses them gets the same in both
-    with progress.shown(redraw=simulation.workers != 0) as shown:  # a bar would draw over a debugger's prompt
+    # A bar would draw over a debugger's prompt.
+    with _advising_installs(file), progress.shown(redraw=simulation.workers != 0) as shown:
         outcome = simulation.run(file.load(), file, shown)
     _print_result(out, outcome.metrics[-1] if outcome.metrics else {}, outcome.model is not None)
+
+
+@contextmanager
+def _advising_installs(file: "AppFile") -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, ModuleNotFoundError) as error:
+        from covey.runtimes import requirements
+
+        cause = error.__context__ if isinstance(error, UsageError) else error
+        if isinstance(cause, ModuleNotFoundError):
+            declared = requirements.declared_in(file.path, file.source)
+            if lacking := requirements.missing(declared):
+                raise UsageError(f"{cause}. Install what the app declares: {requirements.pip(lacking)}") from None
+        raise
 
 
 def _deploy(

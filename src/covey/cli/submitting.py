@@ -31,10 +31,12 @@ def submit(link: Link, given: Path, file: AppFile, spec: Mapping[str, Any], key:
         paths = packing.choose(root)
     else:
         paths = sorted({*local_sources(file.path, root), *root.glob("pyproject.toml")})
-    requirements.declared(file.path)  # a mistake in them is better heard of now
+    requirements.declared_in(file.path, file.source)  # a mistake in them is better heard of now
     with tempfile.TemporaryDirectory(prefix="covey-") as folder:
         archive = Path(folder, "bundle")
-        bundle.pack(root, paths, file.path, archive)
+        if stand_in := None if file.path.exists() else Path(folder, "entry"):  # as for a Flower app
+            stand_in.write_bytes(file.text)
+        bundle.pack(root, paths, file.path, archive, stand_in)
         digest, size = digest_of(archive)
         signed = dict(zip(("signer", "signature"), signing.sign(digest, key), strict=True)) if key else {}
         link.call("GET", f"/v1/uploads/{digest}")  # a wrong address is an error, not something to wait out

@@ -5,7 +5,8 @@ The store has the truth. Each change is committed there first, and a restart fil
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from covey.coordinator.waiting import Bell
@@ -28,6 +29,7 @@ class Board:
     def __init__(self) -> None:
         self.bells: defaultdict[str, Bell] = defaultdict(Bell)  # by node
         self.endings: defaultdict[str, Bell] = defaultdict(Bell)  # by job; rings when an exchange is complete
+        self._arriving: list[str] = []
         self._reports = itertools.count(1)
         self._exchanges: defaultdict[str, dict[str, OpenExchange]] = defaultdict(dict)  # by job
         self._tasks: defaultdict[str, dict[str, Assignment]] = defaultdict(dict)  # by node
@@ -47,7 +49,16 @@ class Board:
             for exchange in self.exchanges_of(job).values()
             for payload in (exchange.call.arguments, *(report.value for _, report in exchange.reports))
         ]
-        return {payload.blob for payload in payloads if payload and payload.blob}
+        return {payload.blob for payload in payloads if payload and payload.blob}.union(self._arriving)
+
+    @contextmanager
+    def arriving(self, blob: str | None) -> Iterator[None]:
+        """A report's blob is among the job's before the report is here, and a stream may sweep meanwhile."""
+        self._arriving.append(blob or "")
+        try:
+            yield
+        finally:
+            self._arriving.remove(blob or "")
 
     def post(self, job: Job, id: str, call: Call, cohort: dict[int, str | None]) -> OpenExchange:
         exchange = self._exchanges[job.id].setdefault(id, OpenExchange(id, job, call))

@@ -35,7 +35,11 @@ class AppFile:
 
     @property
     def name(self) -> str:
-        return self.path.parent.name if self.path.name == "app.py" else self.path.stem
+        return self.path.stem if self.path.name != "app.py" and self.path.exists() else self.path.parent.name
+
+    @property
+    def source(self) -> str:
+        return self.text.decode("utf-8-sig", "replace").replace("\r\n", "\n")
 
     def load(self) -> App:
         name = self.path.stem

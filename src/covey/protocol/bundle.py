@@ -32,8 +32,8 @@ _SLIM_DOWN = "list what the app does not need in .gitignore, and keep data on th
 _DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplementedError, UnicodeError, OverflowError)
 
 
-def pack(root: Path, files: Iterable[Path], entry: Path, target: Path) -> None:
-    """Write `files`, which lie under `root`, as a bundle that starts at `entry`."""
+def pack(root: Path, files: Iterable[Path], entry: Path, target: Path, stand_in: Path | None = None) -> None:
+    """Write `files`, which lie under `root`, as a bundle that starts at `entry`, or at `stand_in` under that name."""
     root = root.resolve()
     paths: dict[str, Path] = {}
     for path in files:
@@ -41,6 +41,8 @@ def pack(root: Path, files: Iterable[Path], entry: Path, target: Path) -> None:
         if len(paths) > MAX_FILES:
             raise UsageError(f"{root} has more than {MAX_FILES:,} files, the most that a bundle holds; {_SLIM_DOWN}")
     entry_name = _name_of(entry, root)
+    if stand_in:
+        paths[entry_name] = stand_in
     if entry_name not in paths:
         raise UsageError(
             f"{entry} is not among the files to send; check that it exists and that no .gitignore leaves it out"

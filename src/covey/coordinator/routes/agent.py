@@ -44,18 +44,19 @@ async def poll(visit: Agent, held: Poll) -> Orders:
 async def report(visit: Agent, id: Id, report: Report) -> None:
     """Once this is answered, the result is on disk. A repeat, or a report that comes too late, is ignored."""
     coordinator, caller = visit.coordinator, visit.caller
-    blob = report.value and report.value.blob
+    blob = report.value.blob if report.value else None
     if task := coordinator.board.tasks_of(caller.name).get(id):
         exchange, folder = coordinator.board.exchange_for(task), coordinator.home.job(task.job)
-        if blob:
-            await coordinator.inbox.deliver(caller.id, blob, folder.blobs)
-        log, report.log = report.log, None
-        is_first = await coordinator.db.run(tasks.answer, exchange.id, task.index, report)
-        if is_first and log:
-            _append_log(folder, caller.name, log)
-        if task.index in exchange.unanswered:
-            coordinator.board.answer(exchange, task.index, report)
-            coordinator.counters["reports"] += 1
+        with coordinator.board.arriving(blob):
+            if blob:
+                await coordinator.inbox.deliver(caller.id, blob, folder.blobs)
+            log, report.log = report.log, None
+            is_first = await coordinator.db.run(tasks.answer, exchange.id, task.index, report)
+            if is_first and log:
+                _append_log(folder, caller.name, log)
+            if task.index in exchange.unanswered:
+                coordinator.board.answer(exchange, task.index, report)
+                coordinator.counters["reports"] += 1
     if blob:
         coordinator.inbox.discard(caller.id, blob)
 

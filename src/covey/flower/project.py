@@ -1,0 +1,119 @@
+"""What a Flower app's pyproject.toml says. Reading it needs no Flower, so a machine without it can submit the app."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from packaging.specifiers import SpecifierSet
+
+from covey.core.errors import UsageError, sample
+from covey.federated.source import AppFile
+from covey.runtimes import requirements
+from covey.runtimes.requirements import read_toml
+
+TESTED = ">=1.40,<1.43"  # as in the extra `flower`. The adapter stands on private classes, which move
+_PAIR = re.compile(r"""\s*([^\s=]+)\s*=\s*('[^']*'|"(?:[^"\\]|\\.)*"|\S+)""")
+_ENTRY = """\
+# /// script
+# dependencies = {dependencies}
+# ///
+from pathlib import Path
+
+from covey.flower import adapt
+
+app = adapt(Path(__file__).parent)
+"""
+
+
+@dataclass(frozen=True)
+class Project:
+    folder: Path
+    server: str  # as in "package.module:name"
+    client: str
+    config: dict[str, Any]
+    supernodes: int | None
+
+    @classmethod
+    def find(cls, given: Path) -> "Project | None":
+        """None for anything but a Flower app's folder. One that also has an app.py for Covey has been ported."""
+        path, ours = given / "pyproject.toml", given / "app.py"
+        if not path.is_file() or (ours.is_file() and b"covey" in ours.read_bytes()):
+            return None
+        return (
+            cls.read(given) if b"flwr" in path.read_bytes() and _table(read_toml(path), "tool", "flwr", "app") else None
+        )
+
+    @classmethod
+    def read(cls, folder: Path) -> "Project":
+        path = folder / "pyproject.toml"
+        flwr = _table(read_toml(path), "tool", "flwr")
+        server, client = (_table(flwr, "app", "components").get(name) for name in ("serverapp", "clientapp"))
+        if not all(isinstance(name, str) and re.fullmatch(r"[\w.]+:[\w.]+", name) for name in (server, client)):
+            raise UsageError(
+                f'{path} must name a serverapp and a clientapp under [tool.flwr.app.components], each as "module:name"'
+            )
+        federation = str(_table(flwr, "federations").get("default", ""))
+        supernodes = _table(flwr, "federations", federation, "options").get("num-supernodes")
+        config = dict(_flattened(_table(flwr, "app", "config"), str(path)))
+        return cls(folder.resolve(), str(server), str(client), config, supernodes)
+
+    def entry(self) -> AppFile:
+        """A file that exists only in memory and in bundles. It asks for a tested Flower, and so for no Ray."""
+        declared = requirements.of_project(self.folder / "pyproject.toml")
+        needs = [line for line in declared if requirements.name_of(line) != "flwr"] + [f"flwr{TESTED}"]
+        return AppFile(self.folder / "covey_flower_entry.py", _ENTRY.format(dependencies=json.dumps(needs)).encode())
+
+    def overrides(self, run_config: Iterable[str], settings: Mapping[str, str]) -> dict[str, Any]:
+        """From `--run-config`, in Flower's syntax, and from `--set`, where text needs no quotes."""
+        found: dict[str, Any] = {}
+        for given in run_config:
+            is_file = given.endswith(".toml") and "=" not in given
+            found |= _flattened(read_toml(Path(given).expanduser()) if is_file else _parse_pairs(given), "--run-config")
+        for name, text in settings.items():
+            is_text = isinstance(self.config.get(name, ""), str)
+            found |= {name: text} if is_text else _flattened(_parse_pairs(f"{name}={text}"), "--set")
+        if unknown := sorted(found.keys() - self.config.keys()):
+            raise UsageError(
+                f"unknown setting {unknown[0]!r}; this app takes: {sample(list(self.config), 40) or 'none'}"
+            )
+        return found
+
+
+def check_installed() -> None:
+    try:
+        found = metadata.version("flwr")
+    except metadata.PackageNotFoundError:
+        found = None
+    if found is None or found not in SpecifierSet(TESTED):
+        here = f"flwr {found}" if found else "no flwr"
+        raise UsageError(f"this is a Flower app, and there is {here} here. Run: {requirements.pip([f'flwr{TESTED}'])}")
+
+
+def _parse_pairs(text: str) -> dict[str, Any]:
+    try:
+        if not _PAIR.sub("", text).strip():
+            return tomllib.loads("\n".join(f"{name} = {value}" for name, value in _PAIR.findall(text)))
+    except tomllib.TOMLDecodeError:
+        pass
+    raise UsageError(f"""cannot read {text!r}; write numbers, true, false and quoted text, as in 'lr=0.1 name="a"'""")
+
+
+def _table(document: Any, *path: str) -> dict[str, Any]:
+    for name in path:
+        document = document.get(name) if isinstance(document, dict) else None
+    return document if isinstance(document, dict) else {}
+
+
+def _flattened(table: Mapping[str, Any], where: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in table.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, where, f"{prefix}{name}.")
+        elif isinstance(value, int | float | str):
+            yield prefix + name, value
+        else:
+            raise UsageError(f"{prefix + name!r} in {where} must be a number, text, true or false, as Flower demands")

@@ -1,0 +1,140 @@
+"""Flower's own apps, on the simulator and on nodes."""
+
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.cluster import Cluster
+from tests.conftest import Command
+from tests.processes import living, wait_until
+
+pytestmark = pytest.mark.services
+
+
+def write_app(covey, style, server=None, more=""):
+    covey.write(
+        f"{style}/pyproject.toml",
+        f"""
+        [project]
+        name = "styles"
+        version = "1.0.0"
+        dependencies = ["flwr[simulation]>=1.20", "numpy"]
+
+        [tool.flwr.app.components]
+        serverapp = "{server or f"package.styles:{style}_server"}"
+        clientapp = "package.styles:{style}_client"
+
+        [tool.flwr.app.config]
+        num-rounds = 2
+        train.step = 1.0
+        out = "."
+        hold = "nowhere"
+        {more}
+        """,
+    )
+    shutil.copy(Path(__file__).with_name("apps") / "styles.py", covey.write(f"{style}/package/styles.py", ""))
+    return covey.folder / style
+
+
+@pytest.fixture(scope="module")
+def nodes(tmp_path_factory):
+    command = Command(tmp_path_factory.mktemp("nodes"))
+    cluster = Cluster(command).start_server()
+    cluster.start_node("n0", "--config", "colour=red")
+    cluster.start_node("n1")
+    cluster.start_node("n2", "--config", "partition-id=5")
+    yield cluster.await_nodes()
+    command.close()
+
+
+@pytest.fixture(params=["simulated", "deployed"])
+def run(request, covey):
+    """Runs an app on three clients. The third says that it has partition 5."""
+    covey.write("sites.toml", '[n0]\ncolour = "red"\n[n1]\n[n2]\npartition-id = 5\n')
+    if request.param == "simulated":
+        where, env = ("--set", "out=out"), {}
+    else:
+        where, env = (), request.getfixturevalue("nodes").env
+    return lambda app, *flags: covey("run", app, "--sites", "sites.toml", "--out", "out", *where, *flags, env=env)
+
+
+SHARES = np.array([1, 2, 6])
+MEAN = np.average(SHARES, weights=SHARES)
+
+
+@pytest.mark.parametrize(
+    ("style", "steps", "tolerance"),
+    [("message", 2 * (1 + 2 + 3), 1e-5), ("numpy", 3, 1e-5), ("workflow", 3, 1e-5), ("secagg", 3, 1e-3)],
+)
+def test_each_style_gives_the_expected_model(covey, run, style, steps, tolerance):
+    run(write_app(covey, style), "--run-config", "num-rounds=3 train.step=0.125")
+    np.testing.assert_allclose(np.load(covey.folder / "out/model.npy"), steps * 0.125 * MEAN, atol=tolerance)
+    lines = [json.loads(line) for line in (covey.folder / "out/metrics.jsonl").open()]
+    assert [line["round"] for line in lines] == [1, 2, 3]
+    scores = {"eval_calls": 3} if style == "message" else {"eval_loss": 3 * 0.125 * MEAN}
+    assert lines[-1] == pytest.approx({"round": 3, "share": MEAN, **scores}, abs=1e-3)
+
+
+def test_the_grid_delivers_own_messages_errors_and_timeouts(covey, run):
+    stderr = run(write_app(covey, "grid")).stderr
+    seen = json.loads((covey.folder / "out/seen.json").read_text())
+    assert [(found["w"], found["seen"]) for found in seen["own"]] == [(10, 1), (11, 1), (10, 2)]
+    assert len({found["random"] for found in seen["own"]}) == 3
+    assert {"colour": "red", "partition-id": 0, "num-partitions": 3, "telemetry": "0"}.items() <= seen["own"][0].items()
+    assert (seen["faults"][0], seen["faults"][1]["seen"]) == (2, 2)
+    assert "n0 raised ValueError" in stderr
+    assert [found["w"] for found in seen["timeout"]] == [11]
+    # Neither the call that raised nor the one that timed out has changed the state.
+    assert (seen["pulled"][0]["seen"], seen["pulled"][1]) == (3, 3)
+
+
+def test_an_older_apps_federation_says_how_many_nodes_and_a_file_holds_settings(covey):
+    older = '[tool.flwr.federations]\ndefault = "local"\n[tool.flwr.federations.local]\noptions.num-supernodes = 4'
+    covey.write("big.toml", "[train]\nstep = 2.0")
+    covey("run", write_app(covey, "numpy", more=older), "--run-config", "big.toml", "--workers", 0)
+    assert np.load(covey.folder / "model.npy")[0] == pytest.approx(2 * 2 * 30 / 10)
+    assert (covey.folder / "runs/numpy-1/metrics.jsonl").exists()
+
+
+def test_after_a_crash_of_the_coordinator_the_app_starts_over_with_fresh_states(covey, cluster):
+    cluster.start_server().start_nodes(2)
+    hold = covey.write("hold", "")
+    id = cluster.submit(write_app(covey, "message"), "--clients", 2, "--set", f"hold={hold}")
+    wait_until(hold.read_text, 60)
+    cluster.kill(cluster.server)
+    hold.unlink()
+    cluster.start_server()("wait", id)
+    cluster("pull", id, "--out", "out")
+    np.testing.assert_allclose(np.load(covey.folder / "out/model.npy"), 2 * (1 + 2) * 5 / 3, atol=1e-5)
+    assert "cannot resume, so it starts over" in cluster.job_log(id)
+    assert len((covey.folder / "out/metrics.jsonl").read_text().splitlines()) == 2
+
+
+def test_an_interrupt_ends_the_app_and_its_workers(covey):
+    hold = covey.write("hold", "")
+    process = covey.start("run", write_app(covey, "message"), "--clients", 2, "--set", f"hold={hold}")
+    wait_until(hold.read_text, 60)
+    everything = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(signal.SIGINT)
+    assert (process.wait(20), living(everything)) == (130, [])
+
+
+@pytest.mark.parametrize(
+    ("server", "status", "words"),
+    [
+        ("package.styles:grid_client", 2, "is a ClientApp, not a ServerApp"),
+        ("package.absent:app", 2, "No module named 'package.absent'"),
+        ("broken:app", 1, "ZeroDivisionError"),
+    ],
+)
+def test_a_broken_app_is_explained(covey, server, status, words):
+    app = write_app(covey, "grid", server)
+    (app / "broken.py").write_text(
+        "from flwr.serverapp import ServerApp\napp = ServerApp()\napp.main()(lambda g, c: 1 / 0)"
+    )
+    assert words in covey("run", app, "--clients", 2, "--workers", 0, status=status).stderr

@@ -66,7 +66,7 @@ def run(
 ) -> None:
     """Run a federated app: simulated here, or on a coordinator's nodes if one is named.
 
-    Example: covey run examples/digits --clients 10 --set rounds=30
+    Example: covey run my-app --clients 10 --set rounds=30
     """
     if not server:
         if not _debugger_attached():  # it would lose us in the fork

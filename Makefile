@@ -5,7 +5,8 @@ READY := .venv/.ready
 .PHONY: demo test lint bench setup
 
 demo: $(READY)  ## Train a federated model on handwritten digits
-	$(BIN)/covey run examples/digits --clients 10
+	@rm -rf build/digits && $(BIN)/covey new build/digits >/dev/null
+	$(BIN)/covey run build/digits --clients 10
 
 test: $(READY)  ## The tests that need nothing but Python
 	$(BIN)/pytest -q -n auto -m "not services"

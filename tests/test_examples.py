@@ -14,7 +14,8 @@ def accuracies(out):
 
 
 def test_the_demo_learns_digits(covey):
-    covey("run", ROOT / "examples/digits", "--clients", 10, "--out", "out")
+    covey("new", "digits")
+    covey("run", "digits", "--clients", 10, "--out", "out")
     scores = accuracies(covey.folder / "out")
     assert scores[0] < scores[-1] > 0.93
 

@@ -1,7 +1,6 @@
 import base64
 import json
 import subprocess
-from pathlib import Path
 
 import psutil
 import pytest
@@ -69,7 +68,8 @@ def test_a_run_on_postgresql_outlasts_the_databases_crash(covey, cluster, postgr
 def test_up_runs_the_demo_and_leaves_no_process(covey):
     up = covey.start("up", "--dir", "cluster", "--nodes", 2, "--port", 0)
     shell = ("sh", "-c", f'{up.stdout.readline()}\nexec "$@"', "-")
-    covey("run", Path(__file__).parents[2] / "examples/digits", "--clients", 2, "--out", "out", prefix=shell)
+    covey("new", "digits")
+    covey("run", "digits", "--clients", 2, "--out", "out", prefix=shell)
     assert json.loads((covey.folder / "out/metrics.jsonl").read_text().splitlines()[-1])["accuracy"] > 0.93
     nodes = json.loads(covey("nodes", "--json", prefix=shell).stdout)
     assert [(node["name"], len(node["accept"])) for node in nodes] == [("node-0", 3), ("node-1", 3)]

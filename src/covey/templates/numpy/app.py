@@ -1,19 +1,20 @@
 # /// script
-# dependencies = ["scikit-learn"]
+# dependencies = ["numpy"]
 # ///
 """Learn to read handwritten digits, when each client has seen mostly a few of them.
 
-    covey run examples/digits --clients 10
+    covey run . --clients 4
 
-The data is scikit-learn's copy of "Optical Recognition of Handwritten Digits", by E. Alpaydin and
-C. Kaynak, from the UCI Machine Learning Repository: 1,797 images of 8 by 8 pixels.
+digits.npz holds 1,797 images of 8 by 8 pixels: the test part of "Optical Recognition of Handwritten Digits", by
+E. Alpaydin and C. Kaynak, from the UCI Machine Learning Repository, in NumPy's format. Its licence is CC BY 4.0:
+https://creativecommons.org/licenses/by/4.0/
 """
 
 from collections.abc import Mapping, Sequence
 from functools import cache
+from pathlib import Path
 
 import numpy as np
-from sklearn.datasets import load_digits
 
 from covey.federated import App, Arrays, Client, FedAvg, Result, Run, partition
 
@@ -25,8 +26,8 @@ Examples = tuple[np.ndarray, np.ndarray]
 @cache
 def digits() -> tuple[Examples, Examples]:
     """The training set, and a fifth of the images held out to test on."""
-    x, y = load_digits(return_X_y=True)
-    x = x / 8 - 1  # Pixels run from 0 to 16.
+    with np.load(Path(__file__).with_name("digits.npz")) as file:
+        x, y = file["pixels"] / 8 - 1, file["labels"]  # Pixels run from 0 to 16.
     test, training = np.split(np.random.default_rng(0).permutation(len(y)), [len(y) // 5])
     return (x[training], y[training]), (x[test], y[test])
 
@@ -38,7 +39,7 @@ def shares(count: int) -> Sequence[np.ndarray]:
 
 
 def load(client: Client) -> Examples:
-    """A real site would read its own file here. A simulated one takes its share of the training set."""
+    # YOUR DATA GOES HERE. A site started with `--config data=FILE` finds that path in client.config["data"].
     (x, y), _ = digits()
     rows = shares(client.count)[client.index]
     return x[rows], y[rows]
@@ -63,10 +64,14 @@ def accuracy(model: Arrays, x: np.ndarray, y: np.ndarray) -> float:
 def train(client: Client, model: Arrays, lr: float) -> Result:
     """Take ten steps of gradient descent on this client's images."""
     x, y = load(client)
+    if not len(y):
+        return Result(model, weight=0)
     for _ in range(10):
         error = predict(model, x) - np.eye(10)[y]
-        model["weight"] -= lr * x.T @ error / len(y)
-        model["bias"] -= lr * error.mean(axis=0)
+        gradients = {"weight": x.T @ error / len(y), "bias": error.mean(axis=0)}
+        client.correct(gradients, model)  # for FedProx and Scaffold; under FedAvg it changes nothing
+        for name, gradient in gradients.items():
+            model[name] -= lr * gradient
     return Result(model, weight=len(y), metrics={"loss": loss(model, x, y)})
 
 
@@ -74,7 +79,7 @@ def train(client: Client, model: Arrays, lr: float) -> Result:
 def evaluate(client: Client, model: Arrays) -> Result:
     """Report how well the averaged model fits this client's training images."""
     x, y = load(client)
-    return Result(weight=len(y), metrics={"accuracy": accuracy(model, x, y)})
+    return Result(weight=len(y), metrics={"accuracy": accuracy(model, x, y)} if len(y) else {})
 
 
 @app.server
@@ -84,5 +89,5 @@ def main(run: Run, rounds: int = 30, lr: float = 0.5) -> Arrays:
     def test(round: int, model: Arrays, metrics: Mapping[str, float]) -> None:
         run.log(accuracy=accuracy(model, x, y))
 
-    model = {"weight": np.zeros((64, 10)), "bias": np.zeros(10)}
+    model = {"weight": run.rng.normal(0, 0.01, (64, 10)), "bias": np.zeros(10)}
     return FedAvg().fit(run, train, model, rounds=rounds, args={"lr": lr}, evaluate=evaluate, on_round=test)

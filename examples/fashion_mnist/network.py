@@ -14,9 +14,9 @@ WIDTHS = (784, 200, 200, 10)
 LAYERS = ("fc1", "fc2", "fc3")
 
 
-def initial(rng: np.random.Generator) -> Model:
+def initial(rng: np.random.Generator, widths: tuple[int, ...] = WIDTHS) -> Model:
     model: Model = {}
-    for layer, (inputs, outputs) in zip(LAYERS, pairwise(WIDTHS), strict=True):
+    for layer, (inputs, outputs) in zip(LAYERS, pairwise(widths), strict=True):
         model[f"{layer}.weight"] = rng.normal(0, (2 / inputs) ** 0.5, (inputs, outputs)).astype(np.float32)
         model[f"{layer}.bias"] = np.zeros(outputs, np.float32)
     return model
@@ -34,23 +34,30 @@ def forward(model: Model, x: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
     return inputs, x
 
 
-def step(model: Model, x: np.ndarray, y: np.ndarray, lr: float) -> float:
-    """Take one step of SGD, in place. Return the batch's summed cross-entropy from before the step."""
+def gradients(model: Model, x: np.ndarray, y: np.ndarray, scale: float = 1) -> tuple[Model, float]:
+    """Return `scale` times the gradients of the batch's mean cross-entropy, and its summed cross-entropy."""
     inputs, logits = forward(model, x)
     logits -= logits.max(axis=1, keepdims=True)
     logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
     truth = np.arange(len(y)), y
     delta = np.exp(logits)
     delta[truth] -= 1
-    delta *= lr / len(y)  # Scaling here spares a pass over every weight's gradient.
+    delta *= scale / len(y)  # Scaling here spares a pass over every weight's gradient.
+    found: Model = {}
     for layer in reversed(LAYERS):
-        x, weight = inputs.pop(), model[f"{layer}.weight"]
-        change = x.T @ delta
-        model[f"{layer}.bias"] -= delta.sum(axis=0)
+        x = inputs.pop()
+        found[f"{layer}.weight"], found[f"{layer}.bias"] = x.T @ delta, delta.sum(axis=0)
         if inputs:
-            delta = (delta @ weight.T) * (x > 0)
-        weight -= change
-    return float(-logits[truth].sum())
+            delta = (delta @ model[f"{layer}.weight"].T) * (x > 0)
+    return found, float(-logits[truth].sum())
+
+
+def step(model: Model, x: np.ndarray, y: np.ndarray, lr: float) -> float:
+    """Take one step of SGD, in place. Return the batch's summed cross-entropy from before the step."""
+    changes, loss = gradients(model, x, y, lr)
+    for name, change in changes.items():
+        model[name] -= change
+    return loss
 
 
 def epoch(model: Model, x: np.ndarray, y: np.ndarray, lr: float, batch: int, rng: np.random.Generator) -> float:

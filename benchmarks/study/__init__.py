@@ -1,0 +1,1 @@
+"""What the strategies achieve on Fashion-MNIST. `python -m benchmarks.strategies` runs it."""

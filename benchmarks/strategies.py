@@ -34,7 +34,7 @@ def publish(path: Path, size: Size) -> list[page.Section]:
 
 def main() -> None:
     argparse.ArgumentParser(prog="python -m benchmarks.strategies", description=__doc__).parse_args()
-    logging.getLogger("covey").setLevel(logging.ERROR)  # It would warn of each of the thousands of planned drop-outs.
+    logging.getLogger("covey").setLevel(logging.ERROR)  # It would warn of each planned attack and skipped round.
     try:
         sections = publish(REPOSITORY / "docs" / "strategies.md", Size())
     except (BenchmarkError, DataError) as error:

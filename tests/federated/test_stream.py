@@ -1,3 +1,4 @@
+import logging
 import sqlite3
 from contextlib import closing
 
@@ -69,12 +70,14 @@ def test_staleness_is_reported_capped_and_journaled(tmp_path):
     assert len(list((tmp_path / "journal/spools").iterdir())) <= 3
 
 
-def test_no_more_than_the_concurrency_work_at_once_and_failures_free_their_place():
+def test_no_more_than_the_concurrency_work_at_once_and_failures_free_their_place(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("covey"), "propagate", True)
     found, metrics = streamed(30, 1000, concurrency=5, clients=10, clock={"dropout": 0.3})
     assert all(len(gathered.clients) == 10 for gathered in found)
     tasks = sum(len(gathered.clients) + len(gathered.failures) for gathered in found)
     assert tasks == pytest.approx(300 / 0.7, rel=0.1)
     assert metrics[-1]["virtual_seconds"] == pytest.approx(tasks / 5, abs=2)
+    assert not caplog.text
 
 
 def test_only_the_named_take_part():

@@ -58,6 +58,7 @@ class Reply(NamedTuple):
     update: str | None = None  # the value's file in the spool, unless it is None or in a subtotal
     version: bytes | None = None  # the client's new state, if that changed
     outlier: bool = False  # its weight or values are too extreme for a partial
+    foreseen: bool = False  # its failure is one that a simulation was asked for, so it is no news
 
 
 class Subtotal(Protocol):

@@ -169,17 +169,17 @@ class Tally:
 
     def _report(self, done: bool = True) -> None:
         """Name the failures that have not been named yet, with the first traceback among them."""
-        if self._quiet:
+        if self._quiet or (not done and self._reported >= _NAMED_FAILURES):
             return
-        if self._reported < min(len(self._failed), _NAMED_FAILURES):
-            failed = list(self._failed.values())
+        failed = [reply for reply in self._failed.values() if not reply.foreseen]
+        if self._reported < min(len(failed), _NAMED_FAILURES):
             first_raised = next((reply for reply in failed if reply.traceback), None)
             for reply in failed[self._reported : _NAMED_FAILURES]:
                 detail = f"\n{reply.traceback}" if reply is first_raised else ""
                 who, moment = self._who(reply.client), self._terms.moment
                 logger.warning("%s %s; its update was left out of %s%s", who, reply.failure, moment, detail)
             self._reported = len(failed)
-        if done and (unnamed := len(self._failed) - _NAMED_FAILURES) > 0:
+        if done and (unnamed := len(failed) - _NAMED_FAILURES) > 0:
             logger.warning("%d more clients were left out of %s", unnamed, self._terms.moment)
 
     def _failures(self) -> dict[int, str]:

@@ -68,7 +68,7 @@ class ClockedFleet:
     def land(self, exchange: Exchange) -> Generator[Delivery, None, None]:
         if self._clock and exchange.terms.timed:
             fates = {client: self._fate(client, exchange.terms)[1] for group in exchange.groups for client in group}
-            yield Delivery([Reply(client, failure) for client, failure in fates.items() if failure])
+            yield Delivery([Reply(client, failure, foreseen=True) for client, failure in fates.items() if failure])
             groups = [[client for client in group if not fates[client]] for group in exchange.groups]
             exchange = replace(exchange, groups=list(filter(None, groups)))
         if self._clock:

@@ -46,5 +46,5 @@ def test_the_public_names_are_kept():
     released = """App Arrays Bulyan CentralDP Client Collect FaultTolerantFedAvg FedAdagrad FedAdam FedAvg FedAvgM
         FedBuff FedMedian FedProx FedTrimmedAvg FedYogi Krum LocalDP Mean Median MultiKrum QFedAvg Quantize Result
         RoundFailed Run Scaffold SecureAggregation Strategy Sum TopK TrimmedMean describe histogram quantiles
-        get_weights set_weights by_id dirichlet iid shards skewed"""
+        Tables read_table get_weights set_weights by_id dirichlet iid shards skewed"""
     assert set(names) == set(released.split())

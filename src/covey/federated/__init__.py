@@ -18,6 +18,8 @@ from covey.federated.strategies.fedbuff import FedBuff
 from covey.federated.strategies.optimizers import FedAdagrad, FedAdam, FedAvgM, FedYogi
 from covey.federated.strategies.robust import Bulyan, FedMedian, FedTrimmedAvg, Krum, MultiKrum
 from covey.federated.strategies.strategy import Strategy
+from covey.federated.tables.reading import read_table
+from covey.federated.tables.tables import Tables
 from covey.federated.tally import RoundFailed
 from covey.federated.weights import get_weights, set_weights
 
@@ -52,11 +54,13 @@ __all__ = [
     "SecureAggregation",
     "Strategy",
     "Sum",
+    "Tables",
     "TopK",
     "TrimmedMean",
     "describe",
     "get_weights",
     "histogram",
     "quantiles",
+    "read_table",
     "set_weights",
 ]

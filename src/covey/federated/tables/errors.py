@@ -1,0 +1,22 @@
+"""What is wrong with a table, in words that may leave the site."""
+
+import importlib
+from typing import Any
+
+from covey.core.errors import UsageError
+
+
+class TableError(UsageError):
+    """Its `reason` quotes no cell, so it may go to the server. The message adds the cell, for whoever has the file."""
+
+    def __init__(self, reason: str, cell: object = None) -> None:
+        super().__init__(reason if cell is None else f"{reason}. The cell holds {str(cell)[:60]!r}")
+        self.reason = reason
+
+
+def library(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        package = module.partition(".")[0]
+        raise TableError(f"reading this table needs {package}; install it with: pip install {package}") from None

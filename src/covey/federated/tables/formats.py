@@ -1,0 +1,164 @@
+"""Handing a file to the library that reads its format, which its first bytes tell and its extension may not."""
+
+import csv
+import io
+import re
+import warnings
+import zipfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from covey.core.errors import sample
+from covey.federated.tables.cells import Cell, cell_of, marks, tidy
+from covey.federated.tables.errors import TableError, library
+from covey.federated.tables.grid import MAX_BYTES, Grid, Origin, Row
+from covey.federated.tables.outline import find_table
+
+_SAVE = "save it as CSV UTF-8, .xlsx or Parquet"
+_UNREAD = {
+    b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password",
+    b"\x1f\x8b": "compressed with gzip",
+    b"%PDF": "a PDF",
+    b"<?xml": "XML",
+    b"<html": "a web page",
+    b"<!DOCTYPE": "a web page",
+    b'{"': "JSON",
+    b"[{": "JSON",
+}
+
+
+def open_grid(path: Path, sheet: str | None) -> Grid:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise TableError(f"cannot read {path}: {error.strerror}; check its path and permissions") from None
+    if len(content) > MAX_BYTES:
+        raise TableError(f"{path} is larger than {MAX_BYTES >> 20} MB; save only the columns and rows that you need")
+    if content.startswith(b"PK\x03\x04"):
+        return _workbook(content, path, sheet)
+    if content.startswith(b"PAR1\x15"):
+        return _parquet(content, path)
+    for start, kind in _UNREAD.items():
+        if content.startswith(start):
+            raise TableError(f"{path} is {kind}; {_SAVE}")
+    return _text(content, path)
+
+
+def grid_of_frame(frame: Any, name: str) -> Grid:
+    columns = [column.astype(object).where(column.notna(), None) for _, column in frame.items()]
+    cells = [list(map(cell_of, column.tolist())) for column in columns]
+    return Grid(Origin(name), list(map(tidy, frame.columns)), cells, range(1, len(frame) + 1))
+
+
+def _text(content: bytes, path: Path) -> Grid:
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise TableError(f"{path}, line {line} is not UTF-8 text; save the file as UTF-8 (CSV UTF-8)") from None
+    if "\0" in text:
+        raise TableError(f"{path} is not UTF-8 text; save the file as UTF-8 (CSV UTF-8)")
+    declared = re.match(r'"?sep=([^"\r\n])"?[,;\t]*(?=[\r\n])', text, re.IGNORECASE)
+    text = text[declared.end() :] if declared else text
+    origin = Origin(str(path), "line", declared[1] if declared else _delimiter(text[: 1 << 20]))
+
+    def records() -> Iterator[Row]:
+        reader, line = _reader(text, origin.delimiter, strict=True), 1
+        try:
+            for record in reader:
+                yield Row(line, [cell.strip() for cell in record])
+                line = reader.line_num + 1
+        except csv.Error:
+            raise TableError(
+                f"{origin.at(line)} has a quote that does not close at the end of its cell, or a cell of over "
+                f"{csv.field_size_limit():,} characters; mend that cell"
+            ) from None
+
+    return find_table(origin, _filled(origin, records()))
+
+
+def _reader(text: str, delimiter: str, strict: bool) -> Any:
+    return csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
+def _delimiter(start: str) -> str:
+    """The one that gives most rows of one length, and most numbers. `csv.Sniffer` is misled by decimal commas."""
+
+    def merit(delimiter: str) -> int:
+        records: list[list[str]] = []
+        with suppress(csv.Error):
+            records.extend(record for record in islice(_reader(start, delimiter, False), 200) if len(record) > 1)
+        numbers = sum(bool(marks(cell.strip())) for record in records for cell in record)
+        return max(Counter(map(len, records)).values(), default=0) + numbers
+
+    return max("\t;|,", key=merit)  # the comma loses a tie, since it also occurs within cells
+
+
+def _workbook(content: bytes, path: Path, wanted: str | None) -> Grid:
+    openpyxl = library("openpyxl")
+    with _damage(path, "an .xlsx workbook"), warnings.catch_warnings(action="ignore"):  # of styles that it drops
+        if sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()) > 4 * MAX_BYTES:
+            raise TableError(f"{path} unpacks to over {4 * MAX_BYTES >> 20:,} MB; save only the sheet that you need")
+        with closing(openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)) as book:
+            sheet = _sheet(book.worksheets, path, wanted)
+            origin = Origin(f"{path}, sheet {sheet.title!r}")
+            rows = _filled(origin, _sheet_rows(sheet))
+    return find_table(origin, rows)
+
+
+def _sheet(sheets: list[Any], path: Path, wanted: str | None) -> Any:
+    if wanted:
+        found = [sheet for sheet in sheets if tidy(sheet.title) == tidy(wanted)]
+    else:
+        shown = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+        found = [sheet for sheet in shown if any(map(_has_cells, _sheet_rows(sheet)))] or sheets[:1]
+    if len(found) == 1:
+        return found[0]
+    problem = "has several sheets" if found else f"has no sheet {wanted!r}"
+    titles = sample([repr(sheet.title) for sheet in found or sheets])
+    raise TableError(f"{path} {problem}; name one of {titles} with sheet=NAME")
+
+
+def _sheet_rows(sheet: Any) -> Iterator[Row]:
+    sheet.reset_dimensions()  # some programs declare a wrong size, and the rest would be cut off
+    for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
+        yield Row(line, list(map(cell_of, values)))
+
+
+def _parquet(content: bytes, path: Path) -> Grid:
+    parquet, origin = library("pyarrow.parquet"), Origin(str(path))
+    with _damage(path, "a Parquet file"):
+        file = parquet.ParquetFile(io.BytesIO(content))
+        origin.check_size(file.metadata.num_rows * file.metadata.num_columns)
+        table = file.read(use_threads=False)
+        kept = [at for at, name in enumerate(table.column_names) if not name.startswith("__index_level_")]
+        columns: list[list[Cell]] = [list(map(cell_of, table.column(at).to_pylist())) for at in kept]
+    return Grid(origin, [tidy(table.column_names[at]) for at in kept], columns, range(1, len(table) + 1))
+
+
+@contextmanager
+def _damage(path: Path, kind: str) -> Iterator[None]:
+    """The libraries raise a dozen kinds of exception for a broken file, and their messages may quote it."""
+    try:
+        yield
+    except (TableError, MemoryError):
+        raise
+    except Exception as error:
+        raise TableError(f"{path} is damaged, or is not {kind} ({type(error).__name__}); {_SAVE}") from None
+
+
+def _filled(origin: Origin, rows: Iterable[Row]) -> list[Row]:
+    kept, cells = [], 0
+    for row in filter(_has_cells, rows):
+        origin.check_size(cells := cells + len(row.cells))
+        kept.append(row)
+    return kept
+
+
+def _has_cells(row: Row) -> bool:
+    return row.cells.count("") < len(row.cells)

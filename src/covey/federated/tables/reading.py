@@ -1,0 +1,101 @@
+"""From a file to a DataFrame."""
+
+import logging
+import os
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from covey.core.errors import sample
+from covey.federated.tables.cells import tidy
+from covey.federated.tables.columns import Column
+from covey.federated.tables.errors import TableError, library
+from covey.federated.tables.formats import open_grid
+from covey.federated.tables.grid import Grid
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+logger = logging.getLogger("covey")
+
+
+def read_table(
+    path: str | os.PathLike[str],
+    *,
+    columns: Iterable[str] | None = None,
+    labels: Iterable[str] = (),
+    decimal: str | None = None,
+    sheet: str | None = None,
+) -> "DataFrame":
+    """Read a CSV, TSV, Excel or Parquet file as people save them, or raise a `ValueError` that names the cause.
+
+    Numbers come as float64 and all else as text. A column's name is in lower case, or spelt as you gave it.
+
+    Args:
+        path: The file. Its content decides how it is read, whatever its extension.
+        columns: Read only these, in this order, and then any other `labels`.
+        labels: Columns of classes or names. They come as text in one spelling: " Yes" as "yes", and 1.0 as "1".
+        decimal: "." or ",", for a file that leaves it in doubt.
+        sheet: For a workbook that has several.
+    """
+    labels = names_in(labels)
+    grid = open_grid(Path(path).expanduser(), sheet)
+    spelt = {tidy(name): name for name in [*(grid.names if columns is None else names_in(columns)), *labels]}
+    frame = frame_of(grid, list(spelt), set(map(tidy, labels)), decimal)
+    if grid.skipped:
+        logger.warning("%s", skipped_note(grid))
+    return frame.rename(columns=spelt)
+
+
+def names_in(given: Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def skipped_note(grid: Grid) -> str:
+    lines = sample(list(map(str, grid.skipped)))
+    return f"{grid.origin.name}: left out as a total or a note below the table: {grid.origin.unit} {lines}"
+
+
+def frame_of(grid: Grid, names: Sequence[str], labels: Collection[str], decimal: str | None) -> "DataFrame":
+    pandas = library("pandas")
+    if decimal not in (None, ".", ","):
+        raise TableError(f"decimal= takes a point or a comma, not {decimal!r}")
+    columns = {name: Column(grid, name, grid.columns[_position(grid, name)]) for name in names}
+    proven = {mark for name, column in columns.items() if name not in labels for mark in column.proven_marks}
+    read = {}
+    for name, column in columns.items():
+        usual = _usual_mark(grid, name, proven)
+        values = column.labels() if name in labels else column.values(decimal, usual)
+        read[name] = pandas.Series(values, dtype=object if isinstance(values, list) else np.float64)
+    _refuse_sums(grid, [column.to_numpy() for column in read.values() if column.dtype == np.float64])
+    return pandas.DataFrame(read)
+
+
+def _position(grid: Grid, name: str) -> int:
+    if name not in grid.names:
+        raise TableError(f"{grid.origin.name} has no column {name!r}; it has: {sample(grid.names, 20)}")
+    if grid.names.count(name) > 1:
+        raise TableError(f"{grid.origin.name} has more than one column {name!r}; rename or delete the others")
+    return grid.names.index(name)
+
+
+def _usual_mark(grid: Grid, name: str, proven: set[str]) -> str | None:
+    """What the rest of the file says of a column whose own numbers could be read either way."""
+    if proven:
+        return next(iter(proven)) if len(proven) == 1 else None
+    # Where commas part the cells, 1.234 is how every program writes decimals. A quoted 1,234 stays in doubt.
+    cells = grid.columns[grid.names.index(name)]
+    return "." if grid.origin.delimiter == "," and not any("," in str(cell) for cell in cells) else None
+
+
+def _refuse_sums(grid: Grid, columns: list[Any]) -> None:
+    """A totals row with no label, or with one in a language that we do not know."""
+    telling = [column for column in columns if np.count_nonzero(np.nan_to_num(column[:-1])) > 2]
+    filled = [column for column in telling if np.nan_to_num(column[-1])]
+    with np.errstate(all="ignore"):
+        sums = sum(bool(np.isclose(np.nansum(column[:-1]), column[-1], rtol=1e-4, atol=0)) for column in filled)
+    # One column can add up by chance, so then the row must have a gap too.
+    if 2 * sums >= len(filled) and (sums > 1 or (sums and any(cells[-1] == "" for cells in grid.columns))):
+        raise TableError(f"{grid.origin.at(grid.lines[-1])} holds the sums of the rows above it; delete that row")

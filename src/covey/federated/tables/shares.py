@@ -1,0 +1,115 @@
+"""Which rows are a client's: its own file, or its share of one file or of the sample."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from covey.core.arrays import Array
+from covey.federated import partition
+from covey.federated.client import Client
+from covey.federated.tables.errors import TableError
+from covey.federated.tables.formats import grid_of_frame, open_grid
+from covey.federated.tables.grid import Grid
+from covey.federated.tables.reading import frame_of, skipped_note
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Sample: TypeAlias = Callable[[], "DataFrame"]
+
+OWN, SPLIT, SAMPLE = "own", "split", "sample"
+SITE = "site"  # the one name of a site column that a table need not have
+
+
+@dataclass(frozen=True)
+class Order:
+    """What the server function has asked for. Names are tidy."""
+
+    data: str | None
+    target: str | None
+    columns: tuple[str, ...]
+    site: str | None
+    decimal: str | None
+    sheet: str | None
+
+    @classmethod
+    def of(cls, sent: Mapping[str, Any]) -> "Order":
+        return cls(**{**sent, "columns": tuple(sent["columns"])})
+
+
+class Share(NamedTuple):
+    frame: "DataFrame"
+    note: str | None
+
+
+def source_of(client: Client, order: Order) -> str:
+    return OWN if client.config.get("data") not in (None, "") else SPLIT if order.data else SAMPLE
+
+
+def share_of(client: Client, order: Order, sample: Sample | None) -> Share:
+    is_own = source_of(client, order) == OWN
+    if is_own:
+        settings = {name: client.config.get(name) for name in ("data", "decimal", "sheet")}
+        own: dict[str, Any] = {name: str(value) for name, value in settings.items() if value not in (None, "")}
+        order = replace(order, **own)
+    loaded = _load(order, _version(order.data), None if order.data else sample, None if is_own else client.count)
+    if isinstance(loaded, TableError):
+        raise TableError(loaded.reason)
+    whole, rows = loaded
+    return whole if rows is None else whole._replace(frame=whole.frame.iloc[rows[client.index]])
+
+
+def _version(data: str | None) -> tuple[object, ...]:
+    """A notebook's process outlives the file's edits."""
+    try:
+        status = Path(data or "").expanduser().stat()
+    except OSError:
+        return ()
+    return (status.st_ino, status.st_mtime_ns, status.st_size) if data else ()
+
+
+@lru_cache(maxsize=64)
+def _load(
+    order: Order, version: object, sample: Sample | None, count: int | None
+) -> tuple[Share, Sequence[Array] | None] | TableError:
+    """Once in each worker, also when it fails."""
+    try:
+        if order.data:
+            grid = open_grid(Path(order.data).expanduser(), order.sheet)
+        elif sample:
+            grid = grid_of_frame(sample(), "the sample")
+        else:
+            raise TableError("no table was given; start each node with --config data=FILE, or run with --set data=FILE")
+        site = order.site if count and (order.site != SITE or SITE in grid.names) else None
+        labels = [name for name in (order.target, site) if name]
+        names = order.columns or [name for name in grid.names if name != order.site]
+        frame = frame_of(grid, list(dict.fromkeys([*names, *labels])), labels, order.decimal)
+        rows = None if count is None else _by_site(grid, frame[site], count) if site else _at_random(len(frame), count)
+    except TableError as error:
+        return TableError(error.reason)  # without the traceback, which would keep every cell alive
+    return Share(frame, skipped_note(grid) if grid.skipped else None), rows
+
+
+def _by_site(grid: Grid, sites: Any, count: int) -> Sequence[Array]:
+    if (unknown := sites.isna().to_numpy()).any():
+        raise TableError(
+            f"{grid.origin.at(grid.lines[unknown.argmax()], sites.name)} names no site; fill it in, "
+            "or split at random with --set site=none"
+        )
+    if not (distinct := sites.nunique()):
+        return _at_random(0, count)
+    if distinct != count:
+        raise TableError(
+            f"{grid.origin.name} has {distinct} sites in the column {sites.name!r}, and the run has {count} clients; "
+            f"use --clients {distinct}, or split at random with --set site=none"
+        )
+    return partition.by_id(sites.tolist())
+
+
+def _at_random(size: int, count: int) -> Sequence[Array]:
+    """With fewer rows than clients, some hold none, as real sites may."""
+    return partition.iid(size, count) if size >= count else np.array_split(np.arange(size), count)

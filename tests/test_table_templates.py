@@ -1,0 +1,128 @@
+"""The templates that read tables, simulated and on two nodes whose files differ in format, order and classes."""
+
+import json
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import covey as package
+from covey.federated import Result
+from tests.templates import new
+
+pytestmark = pytest.mark.services
+
+TEMPLATES = Path(package.__file__).with_name("templates")
+
+
+def run(covey, template, *flags, env=None):
+    out = covey.folder / "out"
+    covey("run", TEMPLATES / template, *flags, "--out", out, env=env)
+    return out, [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def wines():
+    from sklearn.datasets import load_wine
+
+    frame = load_wine(as_frame=True).frame.sample(frac=1, random_state=0)
+    frame["kind"] = frame.pop("target").map({0: "barolo", 1: "grignolino", 2: "barbera"})
+    frame.iloc[::9, 1] = np.nan
+    return frame[:140], frame[140:]  # the sites' rows, and rows that none of them has
+
+
+@pytest.fixture(scope="module")
+def nodes(lasting_cluster, wines):
+    known, folder = wines[0], lasting_cluster.covey.folder
+    is_southern = (np.arange(len(known)) % 2 == 0) & (known["kind"] != "barbera")
+    text = known[~is_southern].to_csv(sep=";", decimal=",", index=False)
+    (folder / "north.csv").write_text(f"Cellar book\n\n{text}", encoding="utf-8-sig")
+    south = known[is_southern].assign(kind=known["kind"].str.upper() + " ").rename(columns=str.title)
+    south.iloc[:, ::-1].to_excel(folder / "south.xlsx", index=False)
+    lasting_cluster.start_node("north", "--config", "data=north.csv")
+    lasting_cluster.start_node("south", "--config", "data=south.xlsx")
+    return lasting_cluster.await_nodes()
+
+
+@pytest.mark.parametrize("template", ["sklearn", "xgboost"])
+def test_a_template_learns_its_sample(covey, template):
+    _, rounds = run(covey, template, "--clients", 4, "--workers", 1)
+    assert len(rounds) == 20
+    assert min(line["accuracy"] for line in rounds[10:]) > 0.9  # the commonest class gives 0.63 at most
+
+
+def test_sklearn_on_nodes_leaves_all_that_new_rows_need(covey, nodes, wines):
+    out, rounds = run(covey, "sklearn", "--clients", 2, "--set", "target=Kind", env=nodes.env)
+    schema, model, unseen = (
+        json.loads((out / "schema.json").read_text()),
+        load_file(out / "model.safetensors"),
+        wines[1],
+    )
+    x = np.nan_to_num((unseen[schema["columns"]] - schema["mean"]) / schema["scale"])
+    guesses = np.take(schema["classes"], (x @ model["coef_"].T + model["intercept_"]).argmax(axis=1))
+    assert schema["classes"] == ["barbera", "barolo", "grignolino"]
+    assert min(rounds[-1]["accuracy"], np.mean(guesses == unseen["kind"])) > 0.85
+
+
+@pytest.mark.parametrize(("method", "trees"), [("bagging", 120), ("cyclic", 60)])
+def test_xgboost_on_nodes_leaves_a_model_that_loads(covey, nodes, wines, method, trees):
+    import xgboost
+
+    flags = ["--clients", 2, "--set", "target=kind", "--set", f"method={method}"]
+    out, rounds = run(covey, "xgboost", *flags, env=nodes.env)
+    schema, unseen = json.loads((out / "schema.json").read_text()), wines[1]
+    booster = xgboost.Booster(model_file=out / "model.json")
+    chances = booster.predict(xgboost.DMatrix(unseen[schema["columns"]].to_numpy()))
+    assert len(booster.get_dump()) == trees
+    assert min(rounds[-1]["accuracy"], np.mean(np.take(schema["classes"], chances.argmax(1)) == unseen["kind"])) > 0.8
+
+
+def test_xgboost_cyclic_learns_its_sample_across_a_resume(covey):
+    flags = ["--clients", 4, "--workers", 0, "--set", "method=cyclic", "--resume", "--set"]
+    run(covey, "xgboost", *flags, "rounds=6")
+    _, rounds = run(covey, "xgboost", *flags, "rounds=12")
+    assert [line["trees"] for line in rounds] == list(range(2, 25, 2))
+    assert rounds[-1]["accuracy"] > 0.9
+
+
+def test_a_malformed_booster_is_left_out_and_a_good_one_predicts_as_it_did(covey):
+    import xgboost
+
+    ensemble = runpy.run_path(new(covey, "xgboost") / "ensemble.py")
+    empty, x = ensemble["empty"](2, 2), np.random.default_rng(0).normal(size=(50, 2))
+    matrix = xgboost.DMatrix(x, x[:, 0] > x[:, 1])
+    booster = xgboost.train({}, matrix, 1, xgb_model=xgboost.Booster(model_file=bytearray(empty)))
+    sent = [bytes(booster.save_raw("json")), b"{", None, b"[]", empty]
+    for field, value in [("left_children", 0), ("right_children", 99), ("split_indices", 2), ("base_weights", np.nan)]:
+        broken = json.loads(sent[0])
+        ensemble["forest_of"](broken)["trees"][1][field][0] = value
+        sent.append(json.dumps(broken).encode())
+    model, failures = ensemble["extended"](empty, dict(enumerate(map(Result, sent))))
+    assert list(failures) == list(range(1, len(sent)))
+    assert (xgboost.Booster(model_file=bytearray(model)).predict(matrix) == booster.predict(matrix)).all()
+
+
+def check_statistics(logged, pooled):
+    assert logged["summary"].keys() == set(pooled)
+    for name, column in pooled.items():
+        own, known, bins = logged["summary"][name], column.dropna(), logged["histograms"][name]
+        expected = (len(known), column.isna().sum(), known.mean(), known.std())
+        assert (own["count"], own["missing"], own["mean"], own["std"]) == pytest.approx(expected)
+        assert own["50%"] == pytest.approx(np.quantile(known, 0.5, method="inverted_cdf"), abs=known.std() / 1000)
+        assert bins["counts"] == np.histogram(known, [-np.inf, *bins["edges"], np.inf])[0].tolist()
+
+
+def test_pandas_gives_the_pooled_statistics_of_its_sample_securely(covey):
+    from sklearn.datasets import load_diabetes
+
+    _, [logged] = run(covey, "pandas", "--clients", 4, "--workers", 1)
+    assert logged["secure"]
+    check_statistics(logged, load_diabetes(as_frame=True, scaled=False).frame)
+
+
+def test_pandas_gives_the_pooled_statistics_of_two_nodes(covey, nodes, wines):
+    out, [logged] = run(covey, "pandas", "--clients", 2, env=nodes.env)
+    check_statistics(logged, wines[0].drop(columns="kind"))
+    assert "\nalcohol,140,0," in (out / "summary.csv").read_text()

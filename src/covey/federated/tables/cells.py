@@ -41,7 +41,8 @@ def marks(cell: Cell) -> str:
 
 
 def number(cell: Cell, decimal: str) -> float:
-    return float(cell.translate(_NOTATIONS[decimal][1]) if isinstance(cell, str) else cell)
+    is_plain = not isinstance(cell, str) or (decimal == "." and cell.lstrip("-").replace(".", "").isdecimal())
+    return float(cell if is_plain else str(cell).translate(_NOTATIONS[decimal][1]))  # translating is slow
 
 
 def label(cell: Cell) -> str:

@@ -117,6 +117,8 @@ def _sheet(sheets: list[Any], path: Path, wanted: str | None) -> Any:
     else:
         shown = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
         found = [sheet for sheet in shown if any(map(_has_cells, _sheet_rows(sheet)))] or sheets[:1]
+        # A sheet without a single number is a cover or a page of notes.
+        found = [sheet for sheet in found if any(any(map(marks, row.cells)) for row in _sheet_rows(sheet))] or found
     if len(found) == 1:
         return found[0]
     problem = "has several sheets" if found else f"has no sheet {wanted!r}"
@@ -161,4 +163,5 @@ def _filled(origin: Origin, rows: Iterable[Row]) -> list[Row]:
 
 
 def _has_cells(row: Row) -> bool:
-    return row.cells.count("") < len(row.cells)
+    """Dashes alone are a rule under the header, or a row of units that names none."""
+    return any(not isinstance(cell, str) or cell.strip("-") for cell in row.cells)

@@ -8,7 +8,7 @@ from covey.federated.tables.cells import Cell
 from covey.federated.tables.errors import TableError
 
 # Each cell is a Python object while it is read, so these keep a table within about 2 GB.
-MAX_CELLS = 20_000_000
+MAX_CELLS = 10_000_000
 MAX_BYTES = 256 << 20
 
 

@@ -18,7 +18,8 @@ def find_table(origin: Origin, rows: list[Row]) -> Grid:
     if not rows:
         raise TableError(f"{origin.name} is empty; even a site without rows needs the header that names the columns")
     start = _header(origin, rows[:_ROWS_FOR_HEADER])
-    header, body, skipped = rows[start], rows[start + 1 :], []
+    header, body = rows[start], rows[start + 1 :]
+    skipped: list[int] = []
     named = _used(header)
     while body and len(named) > 1 and (_is_total(body) or _is_note(body, header)):
         skipped.insert(0, body.pop().line)
@@ -40,12 +41,13 @@ def find_table(origin: Origin, rows: list[Row]) -> Grid:
 
 def _header(origin: Origin, rows: list[Row]) -> int:
     """The first row of names that spans the table. A title spans less."""
-    # By its cells, a wide row outvotes the titles and notes around a short table.
+    # A wide row has more say, so that it outvotes the titles and notes around a short table.
+    filled = [[] if at + 1 < len(rows) and _is_caption(row) else _used(row) for at, row in enumerate(rows)]
     votes: Counter[int] = Counter()
-    for used in map(_used, rows):
-        votes.update(dict.fromkeys(used, len(used)))
+    for used in filled:
+        votes.update(dict.fromkeys(used, len(used) ** 2))
     span = {at for at, count in votes.items() if 2 * count > max(votes.values())}
-    shares = [len(span.intersection(_used(row))) / len(span) for row in rows]
+    shares = [len(span.intersection(used)) / len(span) for used in filled]
     widest = shares.index(max(shares))
     # Names that span most of it, right above, are a header with a gap, unless the widest row has names too.
     for at in range(widest, -1, -1):
@@ -83,9 +85,15 @@ def _is_note(body: list[Row], header: Row) -> bool:
     if not isinstance(text, str) or marks(text) or tidy(text) in MISSING_AMONG_NUMBERS or first > _used(header)[0]:
         return False
     if others:
-        return len(others) == 1 and text.endswith(":")
+        return _is_caption(last)
     stands_apart = last.line > above.line + 1 or " " in text or text[0] in "#*"
     return stands_apart or any(first < len(row.cells) and marks(row.cells[first]) for row in body[:1])
+
+
+def _is_caption(row: Row) -> bool:
+    """Such as "Exported by:" and a name."""
+    first, *others = (str(row.cells[at]) for at in _used(row))
+    return len(others) == 1 and first.endswith(":") and not others[0].endswith(":")
 
 
 def _check_row(origin: Origin, row: Row, width: int) -> None:

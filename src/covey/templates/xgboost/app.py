@@ -23,6 +23,7 @@ from sklearn.datasets import load_breast_cancer
 
 from covey.federated import App, Client, Collect, Result, RoundFailed, Run, Tables
 
+logger = logging.getLogger("covey")
 app = App()
 tables = Tables(app, sample=lambda: load_breast_cancer(as_frame=True).frame)
 
@@ -51,7 +52,7 @@ def main(
         results = run.gather(call, clients=cohort, min_clients=(len(cohort) + 1) // 2, aggregate=Collect()).value
         state.model, failures = ensemble.extended(state.model, results)
         for index, reason in failures.items():
-            logging.warning("%s sent %s; its trees were left out of round %d", run.clients[index], reason, round)
+            logger.warning("%s sent %s; its trees were left out of round %d", run.clients[index], reason, round)
         run.log(trees=ensemble.size(state.model), **run.gather(evaluate.bind(state.model, schema)).metrics)
     if not ensemble.size(state.model):
         raise RoundFailed("no client has sent a tree that could be used")

@@ -36,11 +36,11 @@ def memory_file(name: str) -> int:
     return os.memfd_create(name)
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(most: int = 64 << 20) -> None:
     """Stop glibc from handing arrays of up to 32 MB back to the kernel, only to fault them in again."""
     if hasattr(_libc, "mallopt"):  # musl has none
         _libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        _libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        _libc.mallopt(_M_TRIM_THRESHOLD, most)
 
 
 def share_one_heap() -> None:

@@ -59,7 +59,8 @@ class Mailbox(SharedMemory):
         end = start + _LENGTH.size + len(data)
         if end > len(self._mapping):
             self.view(0, end + _SPARE_BYTES)
-        self._mapping[start:end] = _LENGTH.pack(len(data)) + data
+        _LENGTH.pack_into(self._mapping, start, len(data))
+        self._mapping[start + _LENGTH.size : end] = data
         self._end[0] = end
 
     def read(self, skip: int = 0) -> list[Any]:

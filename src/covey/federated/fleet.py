@@ -25,6 +25,7 @@ class Terms:
     deadline: float | None
     spool: Path
     timed: bool = True  # it runs the app's task, and is not just a later stage of a protocol
+    by_hand: bool = False  # values come in the replies, for a caller that keeps them all in memory anyway
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Reply(NamedTuple):
     version: bytes | None = None  # the client's new state, if that changed
     outlier: bool = False  # its weight or values are too extreme for a partial
     foreseen: bool = False  # its failure is one that a simulation was asked for, so it is no news
+    value: Value = None  # in place of `update`, where the terms ask for that
 
 
 class Subtotal(Protocol):

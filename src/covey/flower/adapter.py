@@ -1,5 +1,6 @@
 """A Flower app as a Covey app: its ClientApp is the one task, and its ServerApp runs beside the server function."""
 
+import gc
 import pkgutil
 import sys
 import time
@@ -23,6 +24,7 @@ from covey.federated.client import Client, Result
 from covey.federated.deployment.fleet import NodeFleet
 from covey.federated.run import Run
 from covey.federated.source import loading
+from covey.flower import arrays as quick_arrays
 from covey.flower import records
 from covey.flower.courier import Courier
 from covey.flower.grid import RUN_ID, SERVER, CoveyGrid, node_id
@@ -32,6 +34,7 @@ from covey.flower.project import Project
 
 def app_for(project: Project) -> App:
     update_console_handler(colored=sys.stderr.isatty())
+    quick_arrays.install()
     app = App()
     # Each side imports only its own half, which may need what the other side lacks.
     client_app = cache(lambda: _component(project.client, ClientApp))
@@ -93,4 +96,5 @@ def _component(reference: str, kind: type) -> Any:
         found = pkgutil.resolve_name(reference)
     if not isinstance(found, kind):
         raise UsageError(f"{reference} is a {type(found).__name__}, not a {kind.__name__}")
+    gc.freeze()  # or every full collection walks all that Flower and the framework have imported
     return found

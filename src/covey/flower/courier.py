@@ -16,7 +16,7 @@ import numpy as np
 from flwr.app import Error, RecordDict
 from flwr.common.constant import ErrorCode
 
-from covey.core import codec
+from covey.core import codec, linux
 from covey.core.errors import CoveyError, UsageError
 from covey.federated.asking import Asker
 from covey.federated.deployment.fleet import NodeFleet
@@ -24,7 +24,6 @@ from covey.federated.fleet import Delivery, Exchange, Flight, Reply, Terms
 from covey.federated.folder import writing
 from covey.federated.moment import Moment
 from covey.federated.perform import late
-from covey.federated.spool import Spool
 from covey.flower import records
 from covey.flower.grid import reply_to
 from covey.flower.post import Letter, Post
@@ -33,6 +32,7 @@ from covey.flower.rounds import RoundLog
 logger = logging.getLogger("covey")
 
 _MAX_STARTS = 5  # on a coordinator, which would start a ServerApp that always crashes for ever
+_HELD_BYTES = 1 << 30  # a strategy frees a whole round's replies at once, and the next round needs as much
 _LOOK_SECONDS = 0.05  # for new messages, while others are out on nodes
 
 
@@ -40,7 +40,6 @@ class Courier:
     def __init__(self, asker: Asker, seed: int, task: str, run_config: Mapping[str, Any], post: Post) -> None:
         self._fleet, self._folder = asker.fleet, asker.folder
         self._seed, self._task, self._run_config, self._post = seed, task, run_config, post
-        self._spool = Spool(asker.folder.journal.spools)
         self._log = RoundLog(asker.folder)
         self._versions: dict[int, bytes] = {}
         self._sent: Counter[int] = Counter()
@@ -60,6 +59,7 @@ class Courier:
             finally:
                 self._post.close()
 
+        linux.keep_freed_memory(_HELD_BYTES)
         thread = threading.Thread(target=run, name="ServerApp", daemon=True)
         thread.start()
         try:
@@ -115,7 +115,8 @@ class Courier:
             inside = {"outline": content.outline, "arrays": [places[id(array)] for array in content.arrays]}
             parcels[client] = b"".join(codec.encode({**envelope, **inside, "ttl": float(metadata.ttl), "seed": seed}))
         moment = Moment(self._seed, self._start, self._batches, call)
-        terms = Terms(self._task, moment, len(letters), None, None, False, letters[0].seconds, self._spool.path)
+        seconds, unused = letters[0].seconds, self._folder.journal.spools
+        terms = Terms(self._task, moment, len(letters), None, None, False, seconds, unused, by_hand=True)
         arguments: Any = (list(arrays.values()), dict(self._run_config)), {}
         return Exchange(terms, arguments, [[client] for client in parcels], self._versions, 0, self._epoch, parcels)
 
@@ -133,9 +134,8 @@ class Courier:
                 return
 
     def _content(self, reply: Reply, letter: Letter) -> RecordDict | Error | None:
+        value = reply.value
         try:
-            value = self._spool.read(str(reply.update))
-            (self._spool.path / str(reply.update)).unlink()
             return Error(int(value["error"][0]), value["error"][1]) if "error" in value else records.unpack(**value)
         except (CoveyError, ValueError, TypeError, LookupError, AttributeError, StopIteration):
             return self._error(Reply(reply.client, "sent a reply that is not a Flower message"), letter)

@@ -27,9 +27,11 @@ class Closed(BaseException):
 class Post:
     def __init__(self) -> None:
         self.is_closed = False
-        self._changed = threading.Condition()
+        lock = threading.RLock()
+        self._changed, self._answered = threading.Condition(lock), threading.Condition(lock)
         self._outbox: list[Letter] = []
         self._awaited: set[str] = set()
+        self._lacking: list[set[str]] = []  # for each thread that waits, which is woken only when its own is empty
         self._replies: dict[str, Message] = {}
         self._is_last_call = True
 
@@ -46,7 +48,9 @@ class Post:
     def collect(self, ids: Collection[str], seconds: float | None) -> list[Message]:
         """Wait so long for all these replies, and give those that are there in the order of the ids."""
         with self._changed:
-            self._changed.wait_for(lambda: self.is_closed or self._awaited.isdisjoint(ids), seconds)
+            self._lacking.append(lacking := self._awaited.intersection(ids))
+            self._answered.wait_for(lambda: self.is_closed or not lacking, seconds)
+            self._lacking = [other for other in self._lacking if other is not lacking]
             if self.is_closed:
                 raise Closed
             return [self._replies.pop(id) for id in ids if id in self._replies]
@@ -79,12 +83,16 @@ class Post:
     def deliver(self, letter: Letter, reply: Message | None) -> None:
         with self._changed:
             if self.is_awaited(letter):
-                self._awaited.remove(letter.metadata.message_id)
+                self._awaited.remove(id := letter.metadata.message_id)
                 if reply:
-                    self._replies[letter.metadata.message_id] = reply
-                self._changed.notify_all()
+                    self._replies[id] = reply
+                for lacking in self._lacking:
+                    lacking.discard(id)
+                if not all(self._lacking):
+                    self._answered.notify_all()
 
     def close(self) -> None:
         with self._changed:
             self.is_closed = True
+            self._answered.notify_all()
             self._changed.notify_all()

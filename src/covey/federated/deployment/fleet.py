@@ -192,6 +192,9 @@ class NodeFleet:
         except Refused as refusal:
             return Reply(client, str(refusal))
 
+        reply = vetted.reply(client, terms, report["state"] and report["state"].encode())
+        if terms.by_hand:
+            return reply._replace(value=vetted.value)
         update = None if vetted.value is None else str(client)
         with writing(terms.spool):
             if update and (inline or result.value is not value):
@@ -199,4 +202,4 @@ class NodeFleet:
             elif update:
                 terms.spool.mkdir(exist_ok=True)
                 (terms.spool / update).hardlink_to(self._blobs.path(str(blob)))
-        return vetted.reply(client, terms, report["state"] and report["state"].encode())._replace(update=update)
+        return reply._replace(update=update)

@@ -74,7 +74,9 @@ def work(
                 note((True, *reply))
                 partial.add(vetted.flat, vetted.weight)
             else:
-                if vetted and vetted.value is not None:
+                if vetted and terms.by_hand:
+                    reply = reply._replace(value=vetted.value)
+                elif vetted and vetted.value is not None:
                     reply = reply._replace(update=spool.put(terms.spool, str(member.client), vetted.value))
                 note((False, *reply))
             del vetted  # before the next client's copy of the model is made

@@ -59,6 +59,8 @@ class Pool:
                 for lane in _wait_for(busy):
                     if delivery := lane.attend():
                         self._task_seconds[exchange.terms.task] = lane.task_seconds
+                        if not (lane.busy or delivery.subtotal):  # a subtotal has to leave the arena first
+                            feed(lane)
                         yield delivery
                     if not lane.busy:
                         feed(lane)

@@ -1,0 +1,53 @@
+"""A short cut for Flower's arrays, which are .npy files in memory.
+
+Reading and writing their headers is most of what a simulated round costs. A model's headers are the
+same every time, so Flower's own code handles the first of each, and we remember it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from flwr.app import Array
+from flwr.common.constant import SType
+
+from covey.core import arrays
+
+_MOST_HEADERS = 10_000
+_slow_read: Callable[[Array], arrays.Array] = Array.numpy
+_slow_write = Array.from_numpy_ndarray
+_layouts: dict[bytes, tuple[np.dtype[Any], tuple[int, ...], int]] = {}
+_headers: dict[tuple[str, tuple[int, ...]], tuple[bytes, str]] = {}
+
+
+def install() -> None:
+    Array.numpy = read  # type: ignore[method-assign, assignment]
+    Array.from_numpy_ndarray = staticmethod(write)  # type: ignore[method-assign]
+
+
+def read(array: Array) -> arrays.Array:
+    data = array.data
+    if type(data) is not bytes or array.stype != SType.NUMPY:
+        return _slow_read(array)
+    header = data[: 10 + int.from_bytes(data[8:10], "little")]
+    if (known := _layouts.get(header)) and len(data) == known[2]:
+        return np.frombuffer(data, known[0], offset=len(header)).reshape(known[1]).copy()
+    found = _slow_read(array)
+    if _is_plain(found) and len(data) == len(header) + found.nbytes and len(_layouts) < _MOST_HEADERS:
+        _layouts[header] = found.dtype, found.shape, len(data)
+    return found
+
+
+def write(ndarray: arrays.Array) -> Array:
+    if not _is_plain(ndarray):
+        return _slow_write(ndarray)
+    if known := _headers.get(key := (ndarray.dtype.str, ndarray.shape)):
+        return Array(known[1], ndarray.shape, SType.NUMPY, b"".join((known[0], arrays.raw_bytes(ndarray))))
+    made = _slow_write(ndarray)
+    if len(_headers) < _MOST_HEADERS:
+        _headers[key] = made.data[: -ndarray.nbytes], made.dtype
+    return made
+
+
+def _is_plain(thing: object) -> bool:
+    return type(thing) is np.ndarray and thing.dtype.kind in "biufc" and thing.flags.c_contiguous and thing.size > 0

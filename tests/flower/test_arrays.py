@@ -1,0 +1,41 @@
+import io
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays_of
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_telemetry():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FLWR_TELEMETRY_ENABLED", "0")
+        yield
+
+
+@given(
+    arrays_of.arrays(arrays_of.scalar_dtypes(), arrays_of.array_shapes(min_dims=0, min_side=0, max_side=3)),
+    st.booleans(),
+)
+def test_the_short_cut_gives_what_numpy_does(array, transposed):
+    from covey.flower import arrays
+
+    array = array.T if transposed else array
+    np.save(saved := io.BytesIO(), array)
+    for _ in range(2):  # the second time, the header is known
+        made = arrays.write(array)
+        assert (made.data, made.dtype, made.shape) == (saved.getvalue(), str(array.dtype), array.shape)
+        found = arrays.read(made)
+        assert (found.tobytes(), found.dtype, found.shape) == (array.tobytes(), array.dtype, array.shape)
+        assert found.flags.writeable
+
+
+def test_an_array_that_is_cut_short_is_still_an_error():
+    from covey.flower import arrays
+
+    made = arrays.write(np.ones(5))
+    arrays.read(made)
+    made.data = made.data[:-8]
+    with pytest.raises(ValueError, match="EOF"):
+        arrays.read(made)

@@ -25,7 +25,8 @@ def _walk(tf: Any, thing: Any, path: tuple[str, ...], seen: dict[int, object]) -
     if id(thing) in seen:  # a tied variable, or a reference to a parent
         return
     seen[id(thing)] = thing
-    if isinstance(thing, (tf.Variable, getattr(sys.modules.get("keras"), "Variable", ()))):
+    variables: Any = (tf.Variable, getattr(sys.modules.get("keras"), "Variable", ()))
+    if isinstance(thing, variables):
         yield ".".join(path), Weight(thing, thing.trainable)
     for step, child in _children(tf, thing):
         yield from _walk(tf, child, (*path, str(step)), seen)

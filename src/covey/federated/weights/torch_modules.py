@@ -71,4 +71,4 @@ def _bare_name(module: Any, key: str) -> str:
 def _tensor(torch: Any, array: Array) -> Any:
     if array.dtype.type.__module__.startswith("ml_dtypes"):  # torch cannot read these, and float32 holds them exactly
         array = array.astype(np.float32)
-    return torch.from_numpy(np.require(array, requirements="CW"))
+    return torch.from_numpy(np.require(array, requirements=("C", "W")))

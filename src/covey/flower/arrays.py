@@ -42,11 +42,18 @@ def write(ndarray: arrays.Array) -> Array:
     if not _is_plain(ndarray):
         return _slow_write(ndarray)
     if known := _headers.get(key := (ndarray.dtype.str, ndarray.shape)):
-        return Array(known[1], ndarray.shape, SType.NUMPY, b"".join((known[0], arrays.raw_bytes(ndarray))))
+        return new_array(known[1], ndarray.shape, SType.NUMPY, b"".join((known[0], arrays.raw_bytes(ndarray))))
     made = _slow_write(ndarray)
     if len(_headers) < _MOST_HEADERS:
         _headers[key] = made.data[: -ndarray.nbytes], made.dtype
     return made
+
+
+def new_array(dtype: str, shape: tuple[int, ...], stype: str, data: bytes) -> Array:
+    """Past the constructor, which spends its time on working out which of its forms was meant."""
+    array = Array.__new__(Array)
+    vars(array).update(dtype=dtype, shape=shape, stype=stype, data=data)
+    return array
 
 
 def _is_plain(thing: object) -> bool:

@@ -137,7 +137,7 @@ class Courier:
         value = reply.value
         try:
             return Error(int(value["error"][0]), value["error"][1]) if "error" in value else records.unpack(**value)
-        except (CoveyError, ValueError, TypeError, LookupError, AttributeError, StopIteration):
+        except (ValueError, TypeError, LookupError, AttributeError, StopIteration, RecursionError):
             return self._error(Reply(reply.client, "sent a reply that is not a Flower message"), letter)
 
     def _error(self, reply: Reply, letter: Letter) -> Error | None:

@@ -1,17 +1,22 @@
 """Flower's records as Covey's values. Arrays stay the bytes that Flower has made of them."""
 
+import base64
+import json
+import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, Metadata, MetricRecord, RecordDict
 from flwr.app.message.message import make_message
 
-from covey.core import codec
-from covey.core.values import plain
+from covey.flower.arrays import new_array
+
+# An outline has lists of pairs, so its only objects stand for bytes.
+_DECODER = json.JSONDecoder(object_hook=lambda found: base64.b64decode(found["bytes"]))
 
 
 class Packed(NamedTuple):
-    # Encoded already, since Covey refuses a NaN that it can see, and in Flower a loss may be one.
+    # Python's JSON, which has NaN: Covey refuses one that it can see, and in Flower a loss may be one.
     outline: bytes
     arrays: list[bytes]  # apart, so that messages can share them
 
@@ -20,23 +25,33 @@ def pack(content: RecordDict) -> Packed:
     outline, arrays = list[object](), list[bytes]()
     for name, record in content.items():
         if isinstance(record, ArrayRecord):
-            outline.append((name, "arrays", {key: (a.dtype, a.shape, a.stype) for key, a in record.items()}))
+            outline.append((name, "arrays", [(key, a.dtype, a.shape, a.stype) for key, a in record.items()]))
             arrays += (array.data for array in record.values())
         else:
-            outline.append((name, "metrics" if isinstance(record, MetricRecord) else "config", dict(record)))
-    return Packed(b"".join(codec.encode(plain(outline))), arrays)
+            outline.append((name, "metrics" if isinstance(record, MetricRecord) else "config", list(record.items())))
+    return Packed(json.dumps(outline, default=_as_json).encode(), arrays)
 
 
 def unpack(outline: bytes, arrays: Sequence[bytes]) -> RecordDict:
     content, data = RecordDict(), iter(arrays)
-    for name, kind, items in codec.decode(outline):
+    for name, kind, items in _DECODER.decode(outline.decode()):
         if kind == "arrays":
-            found = {key: Array(dtype, shape, stype, next(data)) for key, (dtype, shape, stype) in items.items()}
-            content[name] = ArrayRecord(found)
+            content[name] = ArrayRecord({key: _array(*described, next(data)) for key, *described in items})
         else:
-            content[name] = MetricRecord(items) if kind == "metrics" else ConfigRecord(items)
+            content[name] = MetricRecord(dict(items)) if kind == "metrics" else ConfigRecord(dict(items))
     return content
 
 
 def message(metadata: Metadata, body: RecordDict | Error) -> Message:
     return make_message(metadata, error=body) if isinstance(body, Error) else make_message(metadata, body)
+
+
+def _as_json(thing: Any) -> Any:
+    return {"bytes": base64.b64encode(thing).decode()} if isinstance(thing, bytes) else int(thing)
+
+
+def _array(*fields: Any) -> Array:
+    dtype, shape, stype, data = fields
+    if not (type(dtype) is type(stype) is str and type(data) is bytes):
+        raise TypeError("not an array")
+    return new_array(dtype, tuple(map(operator.index, shape)), stype, data)

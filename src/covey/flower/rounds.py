@@ -4,7 +4,7 @@ import json
 import math
 from collections import defaultdict
 
-from flwr.app import Message, RecordDict
+from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 
 from covey.federated.folder import RunFolder
 from covey.federated.timeline import RESERVED
@@ -15,7 +15,7 @@ _OLDER_METRICS = ("fitres.metrics", "evaluateres.metrics")  # which NumPyClient 
 
 def round_of(message: Message) -> int | None:
     """Flower's strategies put it in the config, and its older ones and its workflows in the group."""
-    found = [record.get("server-round") for record in message.content.config_records.values()]
+    found = [record.get("server-round") for record in message.content.values() if isinstance(record, ConfigRecord)]
     group = message.metadata.group_id
     return next((round for round in found if type(round) is int), int(group) if group.isdecimal() else None)
 
@@ -32,7 +32,9 @@ class RoundLog:
         if round > self._round:
             self.flush()
             self._round = round
-        reported = [*content.metric_records.values(), *(content[name] for name in _OLDER_METRICS if name in content)]
+        reported = [
+            record for name, record in content.items() if isinstance(record, MetricRecord) or name in _OLDER_METRICS
+        ]
         numbers = {name: x for record in reported for name, x in record.items() if isinstance(x, int | float)}
         weight = next((numbers.pop(name) for name in _WEIGHTS if name in numbers), 1)
         for name, number in numbers.items():

@@ -39,3 +39,23 @@ def test_an_array_that_is_cut_short_is_still_an_error():
     made.data = made.data[:-8]
     with pytest.raises(ValueError, match="EOF"):
         arrays.read(made)
+
+
+numbers = st.integers() | st.floats()
+scalars = [st.integers(), st.floats(), st.booleans(), st.text(), st.binary()]
+
+
+@given(
+    st.dictionaries(st.text(), st.one_of(*scalars, *map(st.lists, scalars)), max_size=4),
+    st.dictionaries(st.text(), numbers | st.lists(st.floats()), max_size=4),
+    st.dictionaries(st.text(), arrays_of.arrays(np.float32, arrays_of.array_shapes(min_dims=0)), max_size=3),
+)
+def test_records_come_back_as_they_were_and_in_their_order(config, metrics, weights):
+    from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+
+    from covey.flower import records
+
+    own = ArrayRecord({name: Array(array) for name, array in weights.items()})
+    content = RecordDict({"z": MetricRecord(metrics), "m": own, "a": ConfigRecord(config)})
+    found = records.unpack(*records.pack(content))
+    assert (list(found), repr(found)) == (["z", "m", "a"], repr(content))

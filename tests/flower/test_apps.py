@@ -93,6 +93,15 @@ def test_the_grid_delivers_own_messages_errors_and_timeouts(covey, run):
     assert (seen["pulled"][0]["seen"], seen["pulled"][1]) == (3, 3)
 
 
+@pytest.mark.parametrize("where", ["simulated", "deployed"])
+def test_a_simulation_repeats_and_a_real_nodes_noise_does_not_follow_the_seed(covey, request, where):
+    app, env = write_app(covey, "noise"), request.getfixturevalue("nodes").env if where == "deployed" else {}
+    for out in "ab":
+        covey("run", app, "--clients", 1, "--out", out, "--set", f"out={'.' if env else out}", env=env)
+    same = np.load(covey.folder / "a/model.npy") == np.load(covey.folder / "b/model.npy")
+    assert same.tolist() == [where == "simulated"] * 2
+
+
 def test_an_older_apps_federation_says_how_many_nodes_and_a_file_holds_settings(covey):
     older = '[tool.flwr.federations]\ndefault = "local"\n[tool.flwr.federations.local]\noptions.num-supernodes = 4'
     covey.write("big.toml", "[train]\nstep = 2.0")

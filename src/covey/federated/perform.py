@@ -5,7 +5,6 @@ import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from covey.core.errors import UsageError, sample
 from covey.core.files import DiskError
@@ -15,6 +14,7 @@ from covey.federated import seeding
 from covey.federated.called import CalledClient, Member, StateLost, Store
 from covey.federated.fleet import Reply, Terms
 from covey.federated.layout import Layout
+from covey.federated.task import Task
 from covey.federated.vetting import Refused, Vetted, vet
 from covey.federated.wrapping import Wrapping
 
@@ -34,7 +34,7 @@ def describe_failure(error: BaseException) -> tuple[str, str]:
 class Stage:
     """What stays the same from one task to the next."""
 
-    tasks: Mapping[str, Callable[..., Any]]
+    tasks: Mapping[str, Task[...]]
     count: int
     store: Store
     outs: Path
@@ -54,7 +54,7 @@ class Stage:
             )
         task, client = self.tasks[terms.task], CalledClient(member, self.count, terms.moment, self.store, self.outs)
         args, kwargs, *wrapped = arguments
-        if seeding.is_needed():
+        if task._is_seeded and seeding.is_needed():
             seeding.seed_globals(client.seed)
         started = time.monotonic()
         try:

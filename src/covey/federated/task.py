@@ -33,6 +33,7 @@ class Task(Generic[P]):
         functools.update_wrapper(self, function)
         self.function = function
         self.name = function.__name__
+        self._is_seeded = True  # or else it sees to the global generators itself
 
     def __call__(self, client: Client, *args: P.args, **kwargs: P.kwargs) -> Result:
         return self.function(client, *args, **kwargs)

@@ -2,6 +2,7 @@
 
 import gc
 import pkgutil
+import random
 import sys
 import time
 from collections.abc import Mapping
@@ -44,17 +45,23 @@ def app_for(project: Project) -> App:
         assert isinstance(client, CalledClient)
         return _answer(client_app(), client, arrays, run_config)
 
+    flower._is_seeded = False
+
     @app.server
     def main(run: Run, overrides: dict[str, Any] | None = None) -> None:
         server_app, config = _component(project.server, ServerApp), project.config | (overrides or {})
-        if not isinstance(run._asker.fleet, NodeFleet):
+        # Flower's strategies draw their cohorts from Python's generator, and its privacy draws noise from NumPy's.
+        # So outside a simulation that one is left alone: the seed is no secret.
+        seed = int(run.rng.integers(2**32))
+        if isinstance(run._asker.fleet, NodeFleet):
+            random.seed(seed)
+        else:
             client_app()  # what it lacks is better heard of once, and now
+            seeding.seed_globals(seed)
         post = Post()
         courier = Courier(run._asker, run._moment.seed, flower.name, config, post)
         grid = CoveyGrid(post, run.clients, overrides or {})
         _become(SERVER)
-        # Flower's strategies draw their cohorts from the global generator.
-        seeding.seed_globals(int(run.rng.integers(2**32)))
         courier.serve(lambda: server_app(grid, Context(RUN_ID, SERVER, {}, RecordDict(), dict(config))))
 
     return app
@@ -72,7 +79,8 @@ def _answer(client_app: ClientApp, client: CalledClient, arrays: list[bytes], ru
     node_config = {"partition-id": client.index, "num-partitions": client.count, **client.config}
     context = Context(RUN_ID, node, node_config, state, dict(run_config))
 
-    seeding.seed_globals(letter["seed"])
+    if letter["seed"] is not None:
+        seeding.seed_globals(letter["seed"])
     reply = client_app(message, context)
     if not isinstance(reply, Message):
         raise TypeError(f"the ClientApp returned {type(reply).__name__}, not a Message")

@@ -108,9 +108,7 @@ class Courier:
         places = {key: at for at, key in enumerate(arrays)}
         parcels = {}
         for client, metadata, content, *_ in letters:
-            # By the client's own count, since how messages fall into batches depends on the threads' timing.
-            self._sent[client] += 1
-            seed = int(np.random.SeedSequence([self._seed, client, self._sent[client]]).generate_state(1)[0])
+            seed = self._next_seed(client)
             envelope = {"id": metadata.message_id, "group": metadata.group_id, "type": metadata.message_type}
             inside = {"outline": content.outline, "arrays": [places[id(array)] for array in content.arrays]}
             parcels[client] = b"".join(codec.encode({**envelope, **inside, "ttl": float(metadata.ttl), "seed": seed}))
@@ -119,6 +117,14 @@ class Courier:
         terms = Terms(self._task, moment, len(letters), None, None, False, seconds, unused, by_hand=True)
         arguments: Any = (list(arrays.values()), dict(self._run_config)), {}
         return Exchange(terms, arguments, [[client] for client in parcels], self._versions, 0, self._epoch, parcels)
+
+    def _next_seed(self, client: int) -> int | None:
+        """None for a real node, whose privacy noise we must not be able to predict."""
+        if isinstance(self._fleet, NodeFleet):
+            return None
+        # By the client's own count, since how messages fall into batches depends on the threads' timing.
+        self._sent[client] += 1
+        return int(np.random.SeedSequence([self._seed, client, self._sent[client]]).generate_state(1)[0])
 
     def _receive(self, deliveries: Iterable[Delivery], letters: Mapping[int, Letter]) -> None:
         for reply in (reply for delivery in deliveries for reply in delivery.replies):

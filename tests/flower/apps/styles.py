@@ -154,3 +154,19 @@ def grid_main(grid, context):
         replies += grid.pull_messages(ids)
     seen["pulled"] = read(sorted(replies, key=lambda reply: ids.index(reply.metadata.reply_to_message_id)))
     Path(context.run_config["out"], "seen.json").write_text(json.dumps(seen))
+
+
+# What a client and the server draw from NumPy's global generator, as Flower's differential privacy does.
+
+noise_client, noise_server = ClientApp(), ServerApp()
+
+
+@noise_client.query()
+def draw(message, context):
+    return Message(RecordDict({"drawn": MetricRecord({"noise": np.random.normal()})}), reply_to=message)
+
+
+@noise_server.main()
+def noise_main(grid, context):
+    (reply,) = grid.send_and_receive([Message(RecordDict(), node, "query") for node in grid.get_node_ids()])
+    save(context, [reply.content["drawn"]["noise"], np.random.normal()])

@@ -345,3 +345,23 @@ def test_a_pytree_comes_back_new_with_its_structure(tmp_path):
     assert_same(get_weights(set_weights(tree, loaded)), get_weights(new))
     with pytest.raises(UsageError, match=r"both be named 'a\.b'"):
         get_weights({"a.b": jnp.ones(1), "a": {"b": jnp.ones(1)}})
+
+
+@pytest.mark.services
+def test_torchscript_works_and_what_cannot_be_averaged_is_refused():
+    import torch
+    from sklearn.linear_model import RANSACRegressor, SGDClassifier, SGDRegressor
+
+    net = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    assert list(get_weights(torch.jit.script(net))) == ["0.weight", "0.bias"]
+    with pytest.raises(UsageError, match="quantised"):
+        get_weights(torch.ao.quantization.quantize_dynamic(net))
+    net.register_buffer("graph", torch.eye(2).to_sparse())
+    with pytest.raises(UsageError, match="'graph' is sparse"):
+        get_weights(net)
+    with pytest.raises(UsageError, match="densify"):
+        get_weights(SGDClassifier().fit([[0], [1]], [0, 1]).sparsify())
+    line = {"coef_": np.ones(1), "intercept_": np.array(2.0)}
+    with pytest.raises(UsageError, match="no weights that can be averaged"):
+        set_weights(RANSACRegressor(), line)
+    assert set_weights(SGDRegressor(), line).partial_fit([[1]], [3]).predict([[1]]) == pytest.approx([3], abs=0.01)

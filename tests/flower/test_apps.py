@@ -124,13 +124,44 @@ def test_after_a_crash_of_the_coordinator_the_app_starts_over_with_fresh_states(
     assert len((covey.folder / "out/metrics.jsonl").read_text().splitlines()) == 2
 
 
-def test_an_interrupt_ends_the_app_and_its_workers(covey):
+@pytest.mark.parametrize("style", ["message", "numpy"])
+def test_an_interrupt_ends_the_app_and_its_workers(covey, style):
     hold = covey.write("hold", "")
-    process = covey.start("run", write_app(covey, "message"), "--clients", 2, "--set", f"hold={hold}")
+    process = covey.start("run", write_app(covey, style), "--clients", 2, "--set", f"hold={hold}")
     wait_until(hold.read_text, 60)
     everything = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(signal.SIGINT)
     assert (process.wait(20), living(everything)) == (130, [])
+    assert process.stderr.read().endswith("interrupted\n")
+    # The older strategy has saved the first model, and must not go on to save half a round.
+    assert style == "message" or not np.load(covey.folder / "model.npy").any()
+
+
+def test_slow_imports_miss_no_ttl_two_strategies_keep_their_rounds_and_stragglers_are_not_waited_for(covey):
+    app = write_app(covey, "message", "twice:server")
+    with (app / "package/styles.py").open("a") as file:
+        file.write("\ntime.sleep(1.5)\nmessage_client.query()(lambda message, context: time.sleep(600))\n")
+    covey.write(
+        "message/twice.py",
+        """
+        from package.styles import *
+        server = ServerApp()
+
+        @server.main()
+        def main(grid, context):
+            content = RecordDict({"arrays": ArrayRecord([np.zeros(1)]), "config": ConfigRecord()})
+            (reply,) = grid.send_and_receive([Message(content, 2, "train", ttl=1)])
+            assert reply.has_content()
+            for rounds in (2, 1):
+                FedAvg(fraction_evaluate=0).start(grid, content["arrays"], num_rounds=rounds)
+            grid.push_messages([Message(content, 2, "query")])
+            time.sleep(0.5)
+        """,
+    )
+    covey("run", app, "--clients", 2, "--workers", 1, "--out", "out")
+    lines = [json.loads(line) for line in (covey.folder / "out/metrics.jsonl").open()]
+    assert [(line.get("loop"), line["round"]) for line in lines] == [(None, 1), (None, 2), (2, 1)]
+    assert "cannot resume" in covey("run", app, "--clients", 2, "--out", "out", "--resume", status=2).stderr
 
 
 @pytest.mark.parametrize(

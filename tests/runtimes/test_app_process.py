@@ -68,15 +68,15 @@ def wheel(tmp_path, monkeypatch):
     monkeypatch.delenv("UV_FIND_LINKS", raising=False)
 
     def wheel(name, extra=""):
-        with zipfile.ZipFile(folder / f"{name}-9-py3-none-any.whl", "w") as archive:
+        with zipfile.ZipFile(folder / f"{name}-99-py3-none-any.whl", "w") as archive:
             archive.writestr(f"{name}.py", "")
             archive.writestr(
-                f"{name}-9.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 9\n{extra}"
+                f"{name}-99.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 99\n{extra}"
             )
-            archive.writestr(f"{name}-9.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-            archive.writestr(f"{name}-9.dist-info/RECORD", "")
+            archive.writestr(f"{name}-99.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+            archive.writestr(f"{name}-99.dist-info/RECORD", "")
 
-    for name in ("numpy", "ml_dtypes", "safetensors"):
+    for name in ("numpy", "ml_dtypes", "safetensors", "cryptography"):
         wheel(name)
     return wheel
 
@@ -151,7 +151,7 @@ def test_an_environment_is_built_once_and_holds_this_covey_alone(start, wheel, t
 
 def test_a_failed_install_shows_what_uv_said(start, wheel):
     wheel("tiny")
-    ending, _ = start(dependencies=["tiny>9"]).finish()
+    ending, _ = start(dependencies=["tiny>99"]).finish()
     assert (ending.status, ending.disk_full) == (None, False)
     assert "No solution found" in ending.problem
 

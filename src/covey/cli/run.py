@@ -68,11 +68,14 @@ def run(
 
     Example: covey run my-app --clients 10 --set rounds=30
     """
+    with reported():
+        flower = _flower_project(app)
+    farewell = "interrupted" if server or flower else _INTERRUPTED
     if not server:
         if not _debugger_attached():  # it would lose us in the fork
             supervisor.confine()
-        stop_on_signals(_INTERRUPTED)
-    with reported("interrupted" if server else _INTERRUPTED):
+        stop_on_signals(farewell)
+    with reported(farewell):
         for name, value in BRIEF_BLAS_SPIN.items():  # before NumPy is imported
             os.environ.setdefault(name, value)
         from covey.federated.simulation.simulate import Simulation
@@ -80,7 +83,9 @@ def run(
         from covey.federated.source import AppFile
 
         given = split_pairs(settings or (), "--set")
-        if flower := _flower_project(app):
+        if flower:
+            if resume:
+                raise UsageError("a Flower app cannot resume, as it keeps its progress to itself; run it anew")
             file, given = flower.entry(), {"overrides": json.dumps(flower.overrides(run_config or (), given))}
             clients = flower.supernodes if clients is None and sites is None else clients
         elif run_config:

@@ -21,6 +21,7 @@ class App:
     def __init__(self) -> None:
         self._tasks: dict[str, Task[...]] = {}
         self._server: Callable[..., Any] | None = None
+        self._warm_up: Callable[[], object] = lambda: None  # in a worker, before any task's clock runs
 
     def task(self, function: Callable[Concatenate[Client, P], Result]) -> Task[P]:
         """Mark a function that runs on clients. It gets a `Client` first and returns a `Result`."""
@@ -38,6 +39,10 @@ class App:
         _check(function, "server", "run")
         self._server = function
         return function
+
+    def _ready_tasks(self) -> dict[str, Task[...]]:
+        self._warm_up()
+        return self._tasks
 
     def _server_function(self) -> Callable[..., Any]:
         if self._server is None:

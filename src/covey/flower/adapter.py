@@ -45,7 +45,7 @@ def app_for(project: Project) -> App:
         assert isinstance(client, CalledClient)
         return _answer(client_app(), client, arrays, run_config)
 
-    flower._is_seeded = False
+    flower._is_seeded, app._warm_up = False, client_app
 
     @app.server
     def main(run: Run, overrides: dict[str, Any] | None = None) -> None:
@@ -81,7 +81,10 @@ def _answer(client_app: ClientApp, client: CalledClient, arrays: list[bytes], ru
 
     if letter["seed"] is not None:
         seeding.seed_globals(letter["seed"])
-    reply = client_app(message, context)
+    try:
+        reply = client_app(message, context)
+    finally:
+        _become(SERVER)  # which, with no workers, shares this process
     if not isinstance(reply, Message):
         raise TypeError(f"the ClientApp returned {type(reply).__name__}, not a Message")
     if context.state or "records" in client.state:

@@ -1,7 +1,7 @@
 """Carrying the ServerApp's messages to a fleet, and the replies back.
 
 A ServerApp keeps its progress in its own variables, so there is nothing to commit and nothing to
-resume from. A run that is started again starts over, with fresh client states.
+resume from. A job that a coordinator starts again starts over, with fresh client states.
 """
 
 import logging
@@ -127,22 +127,28 @@ class Courier:
         return int(np.random.SeedSequence([self._seed, client, self._sent[client]]).generate_state(1)[0])
 
     def _receive(self, deliveries: Iterable[Delivery], letters: Mapping[int, Letter]) -> None:
-        for reply in (reply for delivery in deliveries for reply in delivery.replies):
-            letter = letters[reply.client]
-            if reply.version:
-                self._fleet.forget(filter(None, [self._versions.get(reply.client)]))
-                self._versions[reply.client] = reply.version
-            answer = self._error(reply, letter) if reply.failure else self._content(reply, letter)
-            if isinstance(answer, RecordDict):
-                self._log.add(letter.round, letter.metadata.message_type, answer)
-            self._post.deliver(letter, None if answer is None else reply_to(letter.metadata, answer))
+        for delivery in deliveries:
+            for reply in delivery.replies:
+                self._answer(letters[reply.client], reply)
             if self._post.is_closed:
                 return
+
+    def _answer(self, letter: Letter, reply: Reply) -> None:
+        if reply.version:
+            self._fleet.forget(filter(None, [self._versions.get(reply.client)]))
+            self._versions[reply.client] = reply.version
+        answer = self._error(reply, letter) if reply.failure else self._content(reply, letter)
+        if isinstance(answer, RecordDict):
+            self._log.add(letter.round, letter.metadata.message_type, answer)
+        self._post.deliver(letter, None if answer is None else reply_to(letter.metadata, answer))
 
     def _content(self, reply: Reply, letter: Letter) -> RecordDict | Error | None:
         value = reply.value
         try:
-            return Error(int(value["error"][0]), value["error"][1]) if "error" in value else records.unpack(**value)
+            match value:
+                case {"error": (int(code), str() | None as reason)}:
+                    return Error(code, reason)
+            return records.unpack(**value)
         except (ValueError, TypeError, LookupError, AttributeError, StopIteration, RecursionError):
             return self._error(Reply(reply.client, "sent a reply that is not a Flower message"), letter)
 
@@ -153,7 +159,11 @@ class Courier:
         self._explained.add(reply.traceback or "")
         logger.warning("%s %s%s", name, failure, f"\n{reply.traceback}" if is_new else "")
         if failure == late(letter.seconds):
-            return None if letter.seconds < letter.metadata.ttl else Error(ErrorCode.MESSAGE_UNAVAILABLE, failure)
+            return (
+                None
+                if letter.seconds < letter.metadata.ttl
+                else Error(ErrorCode.MESSAGE_UNAVAILABLE, f"{name} {failure}")
+            )
         code = ErrorCode.CLIENT_APP_RAISED_EXCEPTION if reply.traceback else ErrorCode.NODE_UNAVAILABLE
         return Error(code, f"{name} {failure}")
 
@@ -161,7 +171,7 @@ class Courier:
         if self._fleet.now is not None:
             raise UsageError("--clock cannot go with a Flower app, which keeps its own real time")
         start = int(self._folder.journal.recall("flower starts") or 0) + 1
-        if start > _MAX_STARTS and isinstance(self._fleet, NodeFleet):
+        if start > _MAX_STARTS:
             raise CoveyError(f"the Flower app was cut short {_MAX_STARTS} times, and has to start over each time")
         if start > 1:
             logger.warning("a Flower app cannot resume, so it starts over")

@@ -43,6 +43,7 @@ class CoveyGrid(Grid):
         self._post = post
         self._nodes = range(node_id(0), node_id(len(names)))
         self._run = replace(Run.create_empty(RUN_ID), override_config=overrides)
+        self._latest = (1, 0)
         self._ids = map(str, itertools.count(1))
 
     def set_run(self, run: Run) -> None:
@@ -85,7 +86,13 @@ class CoveyGrid(Grid):
             vars(metadata)["_message_id"] = next(self._ids)  # Flower's own grids set it so
             client, seconds = self._nodes.index(metadata.dst_node_id), min(metadata.ttl, timeout or metadata.ttl)
             letters.append(
-                Letter(client, copy.copy(metadata), records.pack(message.content), seconds, round_of(message))
+                Letter(client, copy.copy(metadata), records.pack(message.content), seconds, self._place(message))
             )
         self._post.send(letters)
         return [letter.metadata.message_id for letter in letters]
+
+    def _place(self, message: Message) -> tuple[int, int] | None:
+        if not (round := round_of(message)):
+            return None
+        self._latest = self._latest[0] + (round < self._latest[1]), round
+        return self._latest

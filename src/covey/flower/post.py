@@ -1,8 +1,9 @@
 """Where the ServerApp's threads leave messages, and find the replies."""
 
+import concurrent.futures.thread
 import threading
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flwr.app import Message, Metadata
 
@@ -17,11 +18,7 @@ class Letter(NamedTuple):
     metadata: Metadata
     content: Packed
     seconds: float  # that the client has
-    round: int | None
-
-
-class Closed(BaseException):
-    """The run is over. It is no Exception, so that a strategy does not take it for one client's failure."""
+    round: tuple[int, int] | None  # and before it the loop, which goes up when the rounds start again
 
 
 class Post:
@@ -51,8 +48,10 @@ class Post:
             self._lacking.append(lacking := self._awaited.intersection(ids))
             self._answered.wait_for(lambda: self.is_closed or not lacking, seconds)
             self._lacking = [other for other in self._lacking if other is not lacking]
-            if self.is_closed:
-                raise Closed
+            # Whatever we raised, a strategy would take it for a client's failure, and save half a round's mean.
+            while self.is_closed:
+                _spare_at_exit()
+                self._answered.wait()
             return [self._replies.pop(id) for id in ids if id in self._replies]
 
     def give_up(self, ids: Collection[str]) -> None:
@@ -94,5 +93,13 @@ class Post:
     def close(self) -> None:
         with self._changed:
             self.is_closed = True
+            _spare_at_exit()
             self._answered.notify_all()
             self._changed.notify_all()
+
+
+def _spare_at_exit() -> None:
+    """Python waits for a thread pool's workers at exit, even for daemons, and the ServerApp's will never return."""
+    joined: Any = concurrent.futures.thread._threads_queues
+    for thread in [thread for thread in list(joined) if thread.daemon]:
+        joined.pop(thread, None)

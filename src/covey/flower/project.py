@@ -7,14 +7,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from packaging.specifiers import SpecifierSet
 
 from covey.core.errors import UsageError, sample
-from covey.federated.source import AppFile
 from covey.runtimes import requirements
 from covey.runtimes.requirements import read_toml
+
+if TYPE_CHECKING:
+    from covey.federated.source import AppFile
 
 TESTED = ">=1.40,<1.43"  # as in the extra `flower`. The adapter stands on private classes, which move
 _PAIR = re.compile(r"""\s*([^\s=]+)\s*=\s*('[^']*'|"(?:[^"\\]|\\.)*"|\S+)""")
@@ -62,8 +64,10 @@ class Project:
         config = dict(_flattened(_table(flwr, "app", "config"), str(path)))
         return cls(folder.resolve(), str(server), str(client), config, supernodes)
 
-    def entry(self) -> AppFile:
+    def entry(self) -> "AppFile":
         """A file that exists only in memory and in bundles. It asks for a tested Flower, and so for no Ray."""
+        from covey.federated.source import AppFile  # and so NumPy, which `covey run` imports only after its fork
+
         declared = requirements.of_project(self.folder / "pyproject.toml")
         needs = [line for line in declared if requirements.name_of(line) != "flwr"] + [f"flwr{TESTED}"]
         return AppFile(self.folder / "covey_flower_entry.py", _ENTRY.format(dependencies=json.dumps(needs)).encode())

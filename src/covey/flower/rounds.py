@@ -23,10 +23,10 @@ def round_of(message: Message) -> int | None:
 class RoundLog:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._round = 0
+        self._round = (0, 0)
         self._sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
 
-    def add(self, round: int | None, message_type: str, content: RecordDict) -> None:
+    def add(self, round: tuple[int, int] | None, message_type: str, content: RecordDict) -> None:
         if not round or round < self._round:
             return
         if round > self._round:
@@ -46,8 +46,11 @@ class RoundLog:
                 sums[1] += weight
 
     def flush(self) -> None:
-        if self._round:
+        loop, round = self._round
+        if round:
             means = {name: total / weight for name, (total, weight) in self._sums.items()}
             finite = {name: mean if math.isfinite(mean) else None for name, mean in means.items()}
-            self._folder.append_metrics([json.dumps({"round": self._round, **finite})])
+            self._folder.append_metrics(
+                [json.dumps({"round": round, **({"loop": loop} if loop > 1 else {}), **finite})]
+            )
         self._sums.clear()

@@ -76,11 +76,15 @@ def message_main(grid, context):
 class Adder(NumPyClient):
     def __init__(self, context):
         self.share, self.step = share(context), context.run_config["train.step"]
+        self.hold = Path(context.run_config["hold"])
 
     def get_parameters(self, config):
         return [np.zeros(SIZE, np.float32)]
 
     def fit(self, parameters, config):
+        if self.share == 2 and self.hold.is_file():
+            self.hold.write_text("reached")
+            time.sleep(600)
         return [parameters[0] + self.share * self.step], self.share, {"share": self.share}
 
     def evaluate(self, parameters, config):

@@ -121,7 +121,7 @@ class _Task:
 
 
 class _App:
-    """Loaded with the first task, so that a failure to load has a task to be reported for."""
+    """If it fails to load, it is loaded again with each task, so that the failure has one to be reported for."""
 
     def __init__(self, entry: Path, outs: Path) -> None:
         self.outs = outs
@@ -130,7 +130,7 @@ class _App:
 
     def tasks(self) -> dict[str, Any]:
         if self._tasks is None:
-            self._tasks = AppFile.find(self._entry).load()._tasks
+            self._tasks = AppFile.find(self._entry).load()._ready_tasks()
         return self._tasks
 
 
@@ -140,6 +140,9 @@ def main() -> None:
     del sys.argv[1:]
     linux.keep_freed_memory()
     linux.offer_to_oom_killer()
+    # Before any task is taken: a worker that misses a deadline is replaced, and would never get past slow imports.
+    with suppress(UsageError):
+        app.tasks()
     memory = ReusedMemory()
     with Link(url, token) as link:
         while True:

@@ -56,6 +56,8 @@ class Pool:
             for lane in self._lanes:
                 feed(lane)
             while busy := [lane for lane in self._lanes if lane.busy]:
+                if exchange.terms.by_hand:  # its caller has other things to watch
+                    yield Delivery([])
                 for lane in _wait_for(busy):
                     if delivery := lane.attend():
                         self._task_seconds[exchange.terms.task] = lane.task_seconds

@@ -71,7 +71,7 @@ def main() -> None:
 
 
 def _stage(setup: Setup) -> Stage:
-    return Stage(setup.source.load()._tasks, setup.clients, ClientStore(setup.journal), setup.outs)
+    return Stage(setup.source.load()._ready_tasks(), setup.clients, ClientStore(setup.journal), setup.outs)
 
 
 def _post(mailbox: Mailbox, worker: int, note: object) -> None:

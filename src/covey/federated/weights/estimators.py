@@ -20,8 +20,11 @@ def view(model: Any) -> View | None:
     kind = type(model).__name__
     if _descends(model, "sklearn.neural_network._multilayer_perceptron"):
         return _layered(model)
+    if hasattr(getattr(model, "coef_", None), "toarray"):
+        raise UsageError(f"this {kind} has sparse weights; call its densify() first")
+    is_linear = _descends(model, "sklearn.linear_model") and kind != "RANSACRegressor"  # which only wraps one
     has_coefficients = all(hasattr(model, name) for name in _LINEAR)
-    if _descends(model, "sklearn.linear_model") and (has_coefficients or not hasattr(model, "n_features_in_")):
+    if is_linear and (has_coefficients or not hasattr(model, "n_features_in_")):
         if getattr(model, "average", False):
             raise UsageError(f"with average=, {kind} trains other weights than its coef_; use average=False")
         return _linear(model, has_coefficients)
@@ -68,7 +71,10 @@ def _start(model: Any, arrays: Arrays) -> object:
             )
         model.classes_ = classes
     dtype = np.float32 if coef.dtype == np.float32 else np.float64  # all that its solvers take
-    model.coef_, model.intercept_ = np.array(coef, dtype, order="C"), np.array(intercept, dtype)[()]
+    model.coef_, model.intercept_ = (
+        np.array(coef, dtype, order="C"),
+        np.array(intercept, dtype, ndmin=int(hasattr(model, "partial_fit")))[()],
+    )
     model.n_features_in_ = coef.shape[-1]
     return model
 

@@ -34,7 +34,11 @@ def view(model: Any) -> View | None:
     state = module.state_dict(keep_vars=True)
     first_keys: dict[int, str] = {}  # a tied weight goes by its first name, as in named_parameters()
     for key, tensor in state.items():
+        if "_packed_params" in key or getattr(tensor, "is_quantized", False):
+            raise UsageError(f"{key!r} is quantised, and cannot be averaged; quantise the model after training")
         if isinstance(tensor, torch.Tensor):
+            if tensor.layout != torch.strided:
+                raise UsageError(f"{key!r} is sparse; make it dense, or register it with persistent=False")
             if torch.nn.parameter.is_lazy(tensor):
                 raise UsageError(f"{key!r} is lazy and has no shape yet; pass one batch through the model first")
             if tensor.is_meta:
@@ -64,7 +68,7 @@ def _bare_name(module: Any, key: str) -> str:
     for step in key.split("."):
         if step != _wrapped(module):
             steps.append(step)
-        module = getattr(module, "_modules", {}).get(step)
+        module = dict(module._modules.items()).get(step) if module is not None else None
     return ".".join(steps)
 
 

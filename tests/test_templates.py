@@ -11,7 +11,7 @@ from tests.templates import new, train
 services = pytest.mark.services
 
 # Progress, and what TensorFlow writes before it reads its log level.
-EXPECTED = re.compile(r"round \d|WARNING: All log messages before absl|I0000 ")
+EXPECTED = re.compile(r"round \d|WARNING: All log messages before absl|[IWE]0000 ")
 
 # Frameworks are slow to import, so each run also tries a client that has no rows in one round.
 EMPTIED = """

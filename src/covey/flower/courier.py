@@ -159,12 +159,11 @@ class Courier:
         self._explained.add(reply.traceback or "")
         logger.warning("%s %s%s", name, failure, f"\n{reply.traceback}" if is_new else "")
         if failure == late(letter.seconds):
-            return (
-                None
-                if letter.seconds < letter.metadata.ttl
-                else Error(ErrorCode.MESSAGE_UNAVAILABLE, f"{name} {failure}")
-            )
-        code = ErrorCode.CLIENT_APP_RAISED_EXCEPTION if reply.traceback else ErrorCode.NODE_UNAVAILABLE
+            if letter.seconds < letter.metadata.ttl:
+                return None
+            code = ErrorCode.MESSAGE_UNAVAILABLE
+        else:
+            code = ErrorCode.CLIENT_APP_RAISED_EXCEPTION if reply.traceback else ErrorCode.NODE_UNAVAILABLE
         return Error(code, f"{name} {failure}")
 
     def _count_start(self) -> int:

@@ -53,7 +53,7 @@ class SecureExchange:
         except RoundFailed as error:
             # Nothing has come of it, so a resumed run starts afresh, with new keys. The last stage goes first.
             for name in ("sum", "masked", "notes", "adverts"):
-                self._asker.forget((self._call, name))
+                self._asker.forget(self._purpose(name))
             raise RoundFailed(str(error), self._failures | error.failures) from None
 
     def _gather(self) -> tuple[Gathered, dict[int, bytes]]:
@@ -82,9 +82,12 @@ class SecureExchange:
         return gathered, {client: adverts["versions"][client] for client in summed if client in adverts["versions"]}
 
     def _stage(self, name: str, ask: Callable[[], Value]) -> dict[str, Any]:
-        found: dict[str, Any] = self._asker.once((self._call, name), ask)
+        found: dict[str, Any] = self._asker.once(self._purpose(name), ask)
         self._failures |= found.get("failures", {})
         return found
+
+    def _purpose(self, stage: str) -> Value:
+        return self._call, self._question.cohort.members, stage
 
     def _advertise(self) -> Value:
         tally, adverts = self._asker.tally(self._question), dict[int, Any]()

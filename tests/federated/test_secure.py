@@ -273,6 +273,8 @@ def test_keys_are_bound_to_the_calls_arguments(monkeypatch):
     [
         ("Advertise", lambda value: value | {"keys": bytes(96)}, "sent malformed keys"),
         ("Advertise", lambda value: value | {"layout": 7}, "sent malformed keys"),
+        ("Advertise", lambda value: value | {"keys": np.frombuffer(value["keys"], np.uint8)}, "sent malformed keys"),
+        ("Advertise", lambda value: value | {"metrics": 0}, "sent malformed keys"),
         ("Advertise", lambda value: None, "sent malformed keys"),
         ("Share", lambda value: value[1:], "with shape"),
         ("Mask", lambda value: value.astype(float), "with dtype float64"),

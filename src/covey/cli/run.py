@@ -84,6 +84,10 @@ def run(
 
         given = split_pairs(settings or (), "--set")
         if flower:
+            if not server:
+                from covey.flower.project import check_installed
+
+                check_installed()  # here, or the error would point into the made-up entry file
             if resume:
                 raise UsageError("a Flower app cannot resume, as it keeps its progress to itself; run it anew")
             file, given = flower.entry(), {"overrides": json.dumps(flower.overrides(run_config or (), given))}

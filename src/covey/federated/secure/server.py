@@ -118,7 +118,9 @@ class SecureExchange:
             layout, keys = Layout.outlined(advert["layout"], self._python_int), unpack_keys(advert["keys"])
             for key in (keys.channel, keys.pairing):
                 Agreement(0, os.urandom(32), self._call).mask(1, key)
-            if len(keys.commitment) != 32 or not all(isinstance(name, str) for name in advert["metrics"] or ()):
+            names = [] if advert["metrics"] is None else advert["metrics"]
+            is_whole = isinstance(advert["keys"], bytes) and len(keys.commitment) == 32
+            if not (is_whole and isinstance(names, list) and all(isinstance(name, str) for name in names)):
                 raise ValueError
             if advert["call"] != self._call:
                 return Reply(reply.client, "has bound its keys to another call")

@@ -50,7 +50,7 @@ class Gathered:
     @classmethod
     def of(cls, value: Any, accepted: Mapping[int, Reply], failures: dict[int, str]) -> "Gathered":
         by_client = {index: reply.metrics for index, reply in accepted.items()}
-        return cls(value, _mean_metrics(accepted.values()), by_client, list(accepted), failures)
+        return cls(value, mean_metrics(accepted.values()), by_client, list(accepted), failures)
 
 
 class Tally:
@@ -190,7 +190,7 @@ class Tally:
         return f"client {index}" if name == f"client-{index}" else f"client {index} ({name})"
 
 
-def _mean_metrics(replies: Iterable[Reply]) -> dict[str, float]:
+def mean_metrics(replies: Iterable[Reply]) -> dict[str, float]:
     """Average each number over the clients that sent a finite one: one site's undefined AUC spoils nothing."""
     sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
     for reply in replies:

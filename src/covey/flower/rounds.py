@@ -2,11 +2,12 @@
 
 import json
 import math
-from collections import defaultdict
 
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 
+from covey.federated.fleet import Reply
 from covey.federated.folder import RunFolder
+from covey.federated.tally import mean_metrics
 from covey.federated.timeline import RESERVED
 
 _WEIGHTS = ("num-examples", "num_examples")
@@ -24,7 +25,7 @@ class RoundLog:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._round = (0, 0)
-        self._sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        self._replies: list[Reply] = []
 
     def add(self, round: tuple[int, int] | None, message_type: str, content: RecordDict) -> None:
         if not round or round < self._round:
@@ -37,20 +38,22 @@ class RoundLog:
         ]
         numbers = {name: x for record in reported for name, x in record.items() if isinstance(x, int | float)}
         weight = next((numbers.pop(name) for name in _WEIGHTS if name in numbers), 1)
-        for name, number in numbers.items():
-            if message_type.startswith("evaluate") and not name.startswith("eval"):
-                name = f"eval_{name}"
-            if abs(number) < 1e290 and 0 < weight < 1e15:
-                sums = self._sums[f"train_{name}" if name in RESERVED else name]
-                sums[0] += weight * number
-                sums[1] += weight
+        if 0 < weight < 1e15:
+            metrics = {_logged_as(name, message_type): number for name, number in numbers.items()}
+            self._replies.append(Reply(0, weight=weight, metrics=metrics))
 
     def flush(self) -> None:
         loop, round = self._round
         if round:
-            means = {name: total / weight for name, (total, weight) in self._sums.items()}
+            means = {name: mean for name, mean in mean_metrics(self._replies).items() if not math.isnan(mean)}
             finite = {name: mean if math.isfinite(mean) else None for name, mean in means.items()}
             self._folder.append_metrics(
                 [json.dumps({"round": round, **({"loop": loop} if loop > 1 else {}), **finite})]
             )
-        self._sums.clear()
+        self._replies.clear()
+
+
+def _logged_as(name: str, message_type: str) -> str:
+    if message_type.startswith("evaluate") and not name.startswith("eval"):
+        return f"eval_{name}"
+    return f"train_{name}" if name in RESERVED else name

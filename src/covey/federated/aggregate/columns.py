@@ -18,7 +18,7 @@ from covey.core import codec
 from covey.core.arrays import Array, dtype_named, raw_bytes
 from covey.core.errors import CoveyError, UsageError
 from covey.core.memory import ALIGNMENT, ReusedMemory
-from covey.core.values import Value, locate, map_leaves, plain
+from covey.core.values import Value, locate, plain
 from covey.federated.aggregate.collect import Results
 from covey.federated.client import Result
 from covey.federated.layout import Layout, flatten
@@ -145,7 +145,7 @@ class Table(ExitStack):
                 f"going by client {self._clients[0]}, client {client} {self._first.objection_to(layout)}; "
                 "a robust aggregate needs results of one layout"
             )
-        form = repr(map_leaves(lambda thing: None if thing is None else type(thing) in (bool, int, float), value))
+        form = repr(layout.outline())
         self._forms.setdefault(form, layout)
         self._votes[form] += 1
 

@@ -1,6 +1,5 @@
 """The aggregates that a minority of clients cannot steer, whatever they send."""
 
-import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from covey.core.arrays import Array
-from covey.core.errors import CoveyError, UsageError
+from covey.core.errors import CoveyError
 from covey.core.values import Value
+from covey.federated import checks
 from covey.federated.aggregate import averages
 from covey.federated.aggregate.collect import Results
 from covey.federated.aggregate.columns import Table
@@ -68,9 +68,7 @@ class TrimmedMean(Robust):
     trim: float = 0.2
 
     def __post_init__(self) -> None:
-        trim: object = self.trim
-        if isinstance(trim, bool) or not (isinstance(trim, numbers.Real) and 0 <= float(trim) < 0.5):
-            raise UsageError(f"trim is the share cut from each end, at least 0 and below 0.5, not {trim!r}")
+        checks.number("trim, the share cut from each end,", self.trim, least=0, below=0.5)
 
     def _combine(self, table: Table) -> Value:
         return _trimmed_mean(table, int(self.trim * len(table)))
@@ -81,7 +79,7 @@ class _ByDistance(Robust):
     faulty: int
 
     def __post_init__(self) -> None:
-        _check_count("faulty", self.faulty, "how many clients may be hostile", 0)
+        checks.whole_number("faulty, how many clients may be hostile,", self.faulty, least=0)
 
     @property
     def fewest(self) -> int:
@@ -121,7 +119,7 @@ class MultiKrum(_ByDistance):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.keep is not None:
-            _check_count("keep", self.keep, "how many results to average", 1)
+            checks.whole_number("keep, how many results to average,", self.keep, least=1)
 
     @property
     def fewest(self) -> int:
@@ -163,8 +161,3 @@ class Bulyan(_ByDistance):
 
 def _trimmed_mean(table: Table, cut: int) -> Value:
     return table.combine(lambda values: averages.trimmed_mean(values, cut), range(len(table)))
-
-
-def _check_count(name: str, given: object, meaning: str, least: int) -> None:
-    if isinstance(given, bool) or not (isinstance(given, numbers.Integral) and int(given) >= least):
-        raise UsageError(f"{name} is {meaning}, a whole number of at least {least}, not {given!r}")

@@ -18,6 +18,7 @@ from covey.federated.layout import Layout
 from covey.federated.state import State
 from covey.federated.strategies.optimizers import PlainStep
 from covey.federated.strategies.strategy import Ask, Strategy
+from covey.federated.tally import Gathered
 from covey.federated.vetting import Refused
 from covey.federated.wrapping import Basis, Inner, Step
 
@@ -36,10 +37,8 @@ class FedProx(Strategy):
     def __post_init__(self) -> None:
         checks.number("mu", self.mu, least=0)
 
-    def _train(self, ask: Ask, state: State) -> Mapping[str, Any]:
-        trained = ask.gather(Proximal(float(self.mu)))
-        state.model = trained.value
-        return trained.metrics
+    def _gather(self, ask: Ask) -> Gathered:
+        return ask.gather(Proximal(float(self.mu)))
 
 
 @dataclass(frozen=True)

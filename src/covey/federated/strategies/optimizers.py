@@ -17,7 +17,6 @@ from covey.federated.differences import Differences, is_learned
 from covey.federated.layout import flatten
 from covey.federated.state import State
 from covey.federated.strategies.strategy import Ask, Strategy
-from covey.federated.tally import Gathered
 
 
 @dataclass(frozen=True)
@@ -40,9 +39,6 @@ class ServerOptimizer(Strategy, ABC):
     @abstractmethod
     def _step(self, update: Array, *moments: Array) -> tuple[Array, ...]:
         """The direction to move in, and then the new moments."""
-
-    def _gather(self, ask: Ask) -> Gathered:
-        return ask.gather()
 
     def _memory(self, model: Arrays) -> dict[str, Value]:
         size = self._differences(model).size

@@ -1,12 +1,11 @@
 """Strategies that withstand hostile clients: FedAvg with a robust aggregate in place of the mean."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from covey.federated.aggregate import robust
-from covey.federated.state import State
 from covey.federated.strategies.strategy import Ask, Strategy
+from covey.federated.tally import Gathered
 
 
 class _Robust(Strategy):
@@ -15,10 +14,8 @@ class _Robust(Strategy):
     def _aggregate(self) -> Any:
         return self
 
-    def _train(self, ask: Ask, state: State) -> Mapping[str, Any]:
-        trained = ask.gather(aggregate=self._aggregate())
-        state.model = trained.value
-        return trained.metrics
+    def _gather(self, ask: Ask) -> Gathered:
+        return ask.gather(aggregate=self._aggregate())
 
 
 @dataclass(frozen=True)

@@ -48,9 +48,12 @@ class Strategy:
     def _memory(self, model: Arrays) -> dict[str, Value]:
         return {}
 
+    def _gather(self, ask: Ask) -> Gathered:
+        return ask.gather()
+
     def _train(self, ask: Ask, state: State) -> Mapping[str, Any]:
         """Change the state, and return the round's metrics."""
-        trained = ask.gather()
+        trained = self._gather(ask)
         state.model = trained.value
         return trained.metrics
 
@@ -129,7 +132,7 @@ class Strategy:
         for function in (task, evaluate or task):
             if not isinstance(function, Task):
                 raise UsageError(f"fit() takes a task itself, marked with @app.task, not a {type(function).__name__}")
-        known = [name for name in Run.gather.__annotations__ if name not in ("call", "return")]
+        known = list(Run.gather.__kwdefaults__ or ())
         if unknown := sorted(options.keys() - known):
             raise UsageError(f"fit() has no option {unknown[0]!r}; those that it passes on are: {sample(known, 20)}")
         for name, reason in self._refuses.items():

@@ -9,6 +9,10 @@ class UsageError(CoveyError, ValueError):
     """The command, argument or file that the user gave is wrong."""
 
 
+class Damaged(CoveyError):
+    """Something stored is no longer as it was written. The message names it. Trying again will not help."""
+
+
 def sample(names: list[str], most: int = 8) -> str:
     """List names for a message, cut short when there are many."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

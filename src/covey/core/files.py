@@ -5,17 +5,20 @@ import fcntl
 import os
 import shutil
 import time
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
-from covey.core.errors import CoveyError, UsageError
+from covey.core.errors import CoveyError, Damaged, UsageError
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
 
 # A process that has just been killed may need a moment to let go.
 _LOCK_WAIT_SECONDS = 2.0
+_CHECKSUM_MARK = b"\0COVEYCK"
+_TRAILER_BYTES = len(_CHECKSUM_MARK) + 4
 
 
 class DiskError(CoveyError):
@@ -52,6 +55,30 @@ def write_chunks(fd: int, chunks: Iterable[Buffer], offset: int = 0) -> int:
 def write(path: Path, chunks: Iterable[Buffer], *, durable: bool) -> None:
     with overwriting(path, durable=durable) as fd:
         trim(fd, write_chunks(fd, chunks))
+
+
+def with_checksum(chunks: Iterable[Buffer]) -> Iterator[Buffer]:
+    """The chunks, and then a trailer with their CRC-32, for `verified` to check."""
+    crc = 0
+    for chunk in chunks:
+        crc = zlib.crc32(chunk, crc)
+        yield chunk
+    yield _CHECKSUM_MARK + crc.to_bytes(4, "little")
+
+
+def verified(stored: Buffer, name: object, *, may_lack: bool = False) -> memoryview:
+    """What was given to `with_checksum`, without a copy. Raises `Damaged`, with `name`, if it has changed since.
+
+    `may_lack` lets through what was stored without a trailer. Use it only for a format that knows its own length,
+    such as an encoded value, so that a damaged trailer cannot pass for content.
+    """
+    whole = memoryview(stored)
+    content, mark, crc = whole[:-_TRAILER_BYTES], whole[-_TRAILER_BYTES:-4], whole[-4:]
+    if may_lack and mark != _CHECKSUM_MARK:
+        return whole
+    if mark != _CHECKSUM_MARK or zlib.crc32(content) != int.from_bytes(crc, "little"):
+        raise Damaged(f"{name} is damaged: it does not match the checksum that it was written with")
+    return content
 
 
 def trim(fd: int, size: int) -> None:

@@ -27,6 +27,7 @@ from covey.coordinator.routes import (
     runtimes,
 )
 from covey.coordinator.store.database import Conflict, StoreUnavailable
+from covey.core.errors import Damaged
 
 
 class _Api(FastAPI):
@@ -47,7 +48,7 @@ def build(coordinator: Coordinator, offers_own_ca: bool) -> FastAPI:
     for module in (device, agent, leader, blobs, jobs, replicas, outputs, access, devices, runtimes, health, dashboard):
         api.include_router(module.router)
     api.add_middleware(Gate, coordinator=coordinator)
-    for kind in (RequestValidationError, Unattested, Conflict, StoreUnavailable, OSError, ClientDisconnect):
+    for kind in (RequestValidationError, Unattested, Conflict, Damaged, StoreUnavailable, OSError, ClientDisconnect):
         api.add_exception_handler(kind, _explain)
     if offers_own_ca:
 
@@ -74,6 +75,8 @@ async def _explain(request: Request, error: Exception) -> Response:
             return JSONResponse(answer, 401, {"WWW-Authenticate": "Covey-Attestation"})
         case Conflict():
             status, detail = 409, str(error)
+        case Damaged():
+            return JSONResponse({"detail": str(error).encode(errors="replace").decode(), "damaged": True}, 409)
         case StoreUnavailable():
             status, detail = 503, str(error)
         case OSError():

@@ -9,14 +9,18 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from covey.core import files, linux
-from covey.core.errors import CoveyError
+from covey.core.errors import CoveyError, Damaged
 
 PIECE_BYTES = 1 << 20
 _WRITEBACK_BYTES = 8 << 20
 
 
 class Corrupt(CoveyError):
-    pass
+    """What has just arrived does not match its digest. The fault may be the link's, so another try may work."""
+
+
+class DamagedBlob(Damaged):
+    """A stored blob no longer matches its digest. Use another copy, or fail: reading this one again will not help."""
 
 
 class Draft:
@@ -75,9 +79,14 @@ class Blobs:
         self.folder = folder
 
     def path(self, digest: str) -> Path:
-        if len(digest) != 64 or digest.strip("0123456789abcdef"):
+        if not is_digest(digest):
             raise CoveyError(f"{digest[:80]!r} is not a SHA-256 digest")
         return self.folder / digest
+
+    def verified_path(self, digest: str) -> Path:
+        """The path of a blob that has just been read in full and found whole. Raises `DamagedBlob` otherwise."""
+        verify(self.path(digest), digest)
+        return self.path(digest)
 
     def partial_path(self, digest: str) -> Path:
         return self.path(digest).with_suffix(".partial")
@@ -131,10 +140,21 @@ class Blobs:
         return self.folder / f"{os.urandom(8).hex()}{suffix}"
 
 
+def is_digest(text: str) -> bool:
+    """Whether this is a SHA-256 in lower-case hex."""
+    return len(text) == 64 and not text.strip("0123456789abcdef")
+
+
 def digest_of(path: Path) -> tuple[str, int]:
     """The file's digest, and the size that it had then."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest(), file.tell()
+
+
+def verify(path: Path, digest: str) -> None:
+    """Raise `DamagedBlob` unless the file has this digest."""
+    if digest_of(path)[0] != digest:
+        raise DamagedBlob(f"{path} is damaged: it no longer has the SHA-256 that it was stored with")
 
 
 def _delete(paths: Iterable[Path]) -> None:

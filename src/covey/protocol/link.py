@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Self, TypeVar
 
-from covey.core.blobs import PIECE_BYTES
+from covey.core.blobs import PIECE_BYTES, DamagedBlob
 from covey.core.errors import CoveyError, UsageError
 from covey.protocol import tokens
 from covey.protocol.states import DEFAULT_PORT
@@ -246,6 +246,8 @@ class Link:
         try:
             answer = json.loads(response.read(1 << 16))
             detail, challenge = str(answer["detail"]), answer.get("challenge")
+            if answer.get("damaged"):
+                return DamagedBlob(detail)
         except (ValueError, KeyError, TypeError):
             detail, challenge = f"{self.url} answered {response.status} {response.reason}", None
         passing = response.status >= 500 or response.status in (408, 429)

@@ -2,13 +2,15 @@
 
 import socket
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
-from covey.core.blobs import Blobs, Corrupt, Draft
+from covey.core.blobs import Blobs, Corrupt, Draft, verify
 from covey.protocol.link import Abandoned, Body, Garbled, Link, Rejected, Unavailable
 
 _STRIDE_BYTES = 8 << 20  # how often a transfer looks whether it is still wanted
+_VERIFY_SECONDS = 600.0  # for the coordinator to read a large blob
+VERIFY_HEADER = "Covey-Verify"  # asks the coordinator to check its own copy before it answers
 
 
 def download(
@@ -20,7 +22,10 @@ def download(
     size: int | None = None,
     reuse: bool = False,
 ) -> None:
-    """Make one try. `size` is for a file that may grow while it is fetched, and `reuse` for one among blobs."""
+    """Make one try. `size` is for a file that may grow while it is fetched, and `reuse` for one among blobs.
+
+    Raises `DamagedBlob` if the coordinator's own copy is damaged, and `Unavailable` if another try may work.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
     with closing(Draft(target.with_name(f"{digest}.partial"), Blobs(target.parent) if reuse else None)) as draft:
         if draft.digest != digest:
@@ -36,15 +41,25 @@ def download(
         try:
             draft.finish(target, digest)
         except Corrupt as error:
+            _ask_to_verify(link, path)
             raise Garbled(str(error)) from None
 
 
+def _ask_to_verify(link: Link, path: str) -> None:
+    """The coordinator reads its copy only when asked, which keeps that work out of the downloads that go well."""
+    headers = {VERIFY_HEADER: "1", "Range": "bytes=0-0"}
+    with suppress(Rejected), link.request("GET", path, headers=headers, timeout=_VERIFY_SECONDS) as response:
+        list(link.pieces(response))
+
+
 def upload(link: Link, source: Path, digest: str, stop: threading.Event | None = None) -> None:
-    """Make one try."""
+    """Make one try. Raises `DamagedBlob` if `source` no longer has this digest."""
     status = link.call("GET", f"/v1/uploads/{digest}")
     if status["complete"]:
         return
     size, offset = source.stat().st_size, status["received"]
+    if offset > size:
+        verify(source, digest)
     with source.open("rb") as file:
 
         def send(stream: socket.socket) -> None:
@@ -56,7 +71,10 @@ def upload(link: Link, source: Path, digest: str, stop: threading.Event | None =
             with link.request("PUT", f"/v1/uploads/{digest}?offset={offset}", Body(size - offset, send)) as response:
                 list(link.pieces(response))
         except Rejected as error:
-            raise Unavailable(str(error)) if error.status == 409 else error from None
+            if error.status != 409:
+                raise
+            verify(source, digest)
+            raise Unavailable(str(error)) from None
 
 
 def _check(stop: threading.Event | None) -> None:

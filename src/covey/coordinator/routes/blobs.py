@@ -1,25 +1,37 @@
 """Uploads, which can be resumed, and what downloads have in common."""
 
+import asyncio
+import logging
 import os
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import FileResponse
+from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from covey.coordinator.devices.population import OVER
 from covey.coordinator.gate import Uploader, too_large
 from covey.coordinator.home import JobFolder
+from covey.core.blobs import DamagedBlob, digest_of, is_digest
 from covey.protocol.fields import Digest, Offset
 from covey.protocol.messages import Upload
 from covey.protocol.states import Role
+from covey.protocol.transfers import VERIFY_HEADER
 
 router = APIRouter(prefix="/v1/uploads", tags=["uploads"])
+logger = logging.getLogger("covey")
 
 
 class Download(FileResponse):
-    """Honours `Range`. Never served as a page, whatever the file is called."""
+    """Honours `Range`. Never served as a page, whatever the file is called.
 
+    A caller that has got the wrong bytes asks again with `VERIFY_HEADER`, and hears if our copy is damaged. A blob is
+    checked against its name. For any other file, set `digest` to the one that it was written with.
+    """
+
+    digest: str | None = None
     chunk_size = 512 << 10
     media_type = "application/octet-stream"
 
@@ -30,10 +42,18 @@ class Download(FileResponse):
         except FileNotFoundError:
             raise HTTPException(404, "this file has just been replaced or deleted") from None
         try:
-            self.path = f"/dev/fd/{fd}"
+            stored, self.path = Path(self.path), f"/dev/fd/{fd}"
+            if VERIFY_HEADER in Headers(scope=scope):
+                await self._verify(stored)
             await super().__call__(scope, receive, send)
         finally:
             os.close(fd)
+
+    async def _verify(self, stored: Path) -> None:
+        digest = self.digest or stored.name
+        if is_digest(digest) and (await asyncio.to_thread(digest_of, Path(self.path)))[0] != digest:
+            logger.warning("%s is damaged: it no longer has the SHA-256 that it was stored with", stored)
+            raise DamagedBlob(f"the coordinator's copy of {stored.name} is damaged")
 
 
 def blob_of_task(folder: JobFolder, digest: str) -> Download:

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from covey.core.terminal import RoundLines, read_round_line, summarise
+from covey.core.terminal import RoundLines, read_round_line
+from covey.federated.summary import final_summary
 from covey.protocol.states import METRICS, MODEL
 
 
@@ -68,7 +69,7 @@ def shown(redraw: bool = True) -> Iterator[RoundLines]:
         bar.close()
 
 
-def print_result(out: Path, metrics: dict[str, Any], has_model: bool) -> None:
-    if summary := summarise(metrics):
+def print_result(out: Path, metrics: list[dict[str, Any]], has_model: bool) -> None:
+    if summary := final_summary(metrics):
         print(summary)
     print(out / (MODEL if has_model else METRICS))

@@ -30,7 +30,7 @@ def simulate(
                 outcome = simulation.run(app, file, shown)
             if timeout:  # waiting for a tracker is not the run's time
                 timeout.cancel()
-            progress.print_result(out, outcome.metrics[-1] if outcome.metrics else {}, outcome.model is not None)
+            progress.print_result(out, outcome.metrics, outcome.model is not None)
 
 
 def on_ray(simulation: Simulation, app: Path, file: AppFile, gpus: float) -> Simulation:

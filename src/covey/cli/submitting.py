@@ -50,7 +50,7 @@ def deploy(
         out = out or runs.claim_out(request["name"])
         paths = {path.name: path for path in pulling.pull(link, id, out)}
     lines = paths[METRICS].read_text().splitlines()
-    progress.print_result(out, json.loads(lines[-1]) if lines else {}, MODEL in paths)
+    progress.print_result(out, [json.loads(line) for line in lines], MODEL in paths)
 
 
 def _submit(

@@ -19,6 +19,7 @@ from covey.federated.attendance import is_timeline
 from covey.federated.folder import RunFolder
 from covey.federated.identity import Identity
 from covey.federated.privacy import ledger
+from covey.federated.summary import KEPT_ROUND, best_round_summary
 from covey.protocol.states import METRICS, REPORT, TIMELINE
 
 logger = logging.getLogger("covey")
@@ -64,6 +65,7 @@ class Report:
         charges = ledger.recorded(self._folder)
         is_private, timeline = bool(charges), self._folder.path / TIMELINE
         metrics = _end_of(self._folder.path / METRICS)
+        has_best = state == "succeeded" and KEPT_ROUND in metrics
         system = {"Covey": covey.__version__, "Python": platform.python_version(), "system": _system()}
         return {
             "format": FORMAT,
@@ -77,6 +79,7 @@ class Report:
             "versions": _as_text(system),
             "packages": _packages(),
             "metrics": metrics,
+            "best": best_round_summary([json.loads(line) for line in metrics.splitlines()]) if has_best else None,
             "spent": ledger.spent(charges),
             "timeline": _end_of(timeline) if is_timeline(timeline) else "",
             # How many devices answered is among what a private run keeps to itself.

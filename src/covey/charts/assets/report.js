@@ -6,7 +6,7 @@ import { Funnels } from "./funnel.js";
 import { metricsOf, parseLines, roundsOf } from "./series.js";
 import { Refusals, Timeline } from "./timeline.js";
 
-function Report({ name, state, reason, written, metrics, spent, timeline, funnels, ...origin }) {
+function Report({ name, state, reason, written, metrics, best, spent, timeline, funnels, ...origin }) {
   const rounds = roundsOf(parseLines(timeline));
   return html`<header class="title">
       <h1>${name}</h1>
@@ -14,6 +14,7 @@ function Report({ name, state, reason, written, metrics, spent, timeline, funnel
       <span class="note">as of <${Time} at=${written} /></span>
     </header>
     ${reason && html`<p class="reason">${reason}</p>`}
+    ${best && html`<${Note}>The run ${best}<//>`}
     <${Metrics} metrics=${metricsOf(parseLines(metrics))} spent=${spent} />
     <${Timeline} rounds=${rounds} />
     <${Refusals} rounds=${rounds} />

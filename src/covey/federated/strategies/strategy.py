@@ -17,6 +17,7 @@ from covey.federated.moment import Moment
 from covey.federated.run import Run
 from covey.federated.secure.options import FEWEST
 from covey.federated.state import State
+from covey.federated.summary import KEPT_ROUND
 from covey.federated.tally import Gathered
 from covey.federated.task import Call, Task
 from covey.federated.timeline import RESERVED
@@ -93,7 +94,8 @@ class Strategy:
             evaluate_clients: Who evaluates, as for `clients`. By default, a cohort chosen as for training.
             on_round: Called on the server as `on_round(round, model, metrics)`. It may call `run.log`, and
                 stops the run by returning True.
-            minimize: A logged metric. The model of the round in which it was lowest is returned.
+            minimize: A logged metric. The model of the round in which it was lowest is returned, and that round
+                is logged as `kept_round`.
             maximize: The same, for a metric that should be high.
             patience: Stop after so many rounds in which that metric has not improved.
             options: Passed to `run.gather`: `clients`, `secure`, `privacy` and so on.
@@ -126,7 +128,10 @@ class Strategy:
                 metrics |= {f"eval_{name}": score for name, score in scores.items()}
             run.log(**metrics)
             stops = on_round and on_round(round, state.model, metrics)
-            if (goal.metric and goal.is_out_of_reach(state, round, run._timeline.metrics)) or stops:
+            gives_up = goal.metric and goal.is_out_of_reach(state, round, run._timeline.metrics)
+            if goal.metric and state.best:
+                run.log(**{KEPT_ROUND: state.best["round"]})
+            if stops or gives_up:
                 break
         return goal.best_model(state)
 

@@ -26,8 +26,10 @@ chaos: $(READY)  ## Break a cluster at random, and check Covey's promises; SEED=
 
 setup: $(READY)
 
+# The first two lines check the Python and the operating system.
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Covey needs Python 3.11 or newer; name one with: make PYTHON=...")'
+	@$(PYTHON) src/covey/__init__.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	$(BIN)/python -m compileall -q src

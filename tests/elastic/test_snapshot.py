@@ -5,6 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from covey.core import linux
+
 pytestmark = pytest.mark.services
 
 DTYPES = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "complex128", "int64", "uint8", "bool"]
@@ -38,7 +40,7 @@ def test_a_state_comes_back_as_it_was_and_safetensors_can_read_it(state):
     draft = Draft({"state": state})
     draft.write(buffer := memoryview(bytearray(draft.size)))
     with (
-        os.fdopen(os.memfd_create("snapshot"), "wb", buffering=0) as file,
+        os.fdopen(linux.memory_file("snapshot"), "wb", buffering=0) as file,
         torch._tensor_str.printoptions(precision=17),
     ):
         file.write(buffer)

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_MFD_CLOEXEC = 1
 _SYNC_FILE_RANGE_WRITE = 2
 _MADV_POPULATE_WRITE = 23
 _M_TRIM_THRESHOLD = -1
@@ -34,7 +35,10 @@ def signal_on_death(parent: int, number: int) -> None:
 
 def memory_file(name: str) -> int:
     """Open a file in RAM that has no name to leak and does not count against the size of /dev/shm."""
-    return os.memfd_create(name)
+    fd: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)  # conda's and older uv's Pythons have none in `os`
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def fault_in(address: int, size: int) -> None:

@@ -48,6 +48,7 @@ class Shift:
         with listener:
             if start["node_rank"] == 0 and start["has_store"]:
                 self._store = nursery.take()
+                self._store.hear = self._hear_store
                 self._store.line.send({"task": "store", "port": listener.getsockname()[1]}, [listener.fileno()])
         self.forks = {start["first_rank"] + local: nursery.take() for local in range(count)}
         snapshot = [vault.latest.fd] if vault.latest and start["task"] == "script" else []
@@ -121,6 +122,12 @@ class Shift:
                 self._unfinished -= 1
                 if not (self._unfinished or self._failed):
                     self._tell({"type": "finished", "seconds": self._probed})
+
+    def _hear_store(self, message: Message) -> None:
+        """The ranks would wait for ever for a store that has failed to start."""
+        if message["type"] == "exited" and message["status"] > 0 and not self._ending:
+            why = f"has no store to meet the others at: it {describe_exit(message['status'])}; try --cold-start"
+            self._fail(0, Cause.SETUP, why)
 
     def _fail(self, rank: int, cause: Cause, detail: str, echo: bool = False, traceback: str = "") -> None:
         """An `echo` is most likely the doing of another rank."""

@@ -133,8 +133,11 @@ def _count_optimiser_steps(ties: Tether) -> None:
 
 def _keep_store(port: int, listener: int, line: Channel) -> NoReturn:
     """Where the ranks meet. Its socket was listening before any of them started, so none has to try twice."""
+    import torch
     from torch.distributed import TCPStore
 
-    _store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+    options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener}
+    use_libuv = torch.__version__ >= "2.8"  # before that, only the other server takes a socket
+    _store = TCPStore("127.0.0.1", port, use_libuv=use_libuv, **options)
     line.receive()
     os._exit(0)

@@ -65,6 +65,7 @@ class Reply(NamedTuple):
     foreseen: bool = False  # its failure is one that a simulation was asked for, so it is no news
     value: Value = None  # in place of `update`, where the terms ask for that
     seconds: float | None = None  # that the client took, to succeed or to fail. It is only ever shown
+    is_fatal: bool = False  # its failure ends the run
 
 
 class Subtotal(Protocol):

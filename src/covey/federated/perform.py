@@ -15,7 +15,7 @@ from covey.federated.called import CalledClient, Member, StateLost, Store
 from covey.federated.fleet import Reply, Terms
 from covey.federated.layout import Layout
 from covey.federated.task import Task
-from covey.federated.vetting import Refused, Vetted, vet
+from covey.federated.vetting import Refused, StopRun, Vetted, vet
 from covey.federated.wrapping import Wrapping
 
 MAX_REASON = 500
@@ -67,7 +67,7 @@ class Stage:
             vetted = vet(result, terms, likely)
             state = client.plain_state(self.discreet)
         except Refused as refusal:
-            return Reply(member.client, str(refusal)), None
+            return Reply(member.client, str(refusal), is_fatal=isinstance(refusal, StopRun)), None
         except BaseException as error:
             if isinstance(error, (*self.passes, StateLost, DiskError)):
                 raise

@@ -112,6 +112,8 @@ class Tally:
         with closing(deliveries):
             for delivery in deliveries:
                 for reply in delivery.replies:
+                    if reply.is_fatal:
+                        raise CoveyError(f"{self._who(reply.client)} {reply.failure}")
                     (self._failed if reply.failure else self.accepted)[reply.client] = reply
                 if fold:
                     fold.take(delivery)

@@ -22,6 +22,10 @@ class Refused(Exception):
     """Its message follows the client's name: "client 7 sent ..."."""
 
 
+class StopRun(Refused):
+    """A refusal that ends the run, because a result without this client would be a wrong one."""
+
+
 class Vetted(NamedTuple):
     value: Value
     flat: dict[Where, Value]

@@ -12,12 +12,15 @@ from covey.federated.fleet import Exchange, Reply
 from covey.federated.folder import writing
 from covey.federated.vetting import Refused, vet
 from covey.federated.wrapping import Wrapping
+from covey.protocol.phases import Outcome
 
 
 def read(exchange: Exchange, client: int, report: Mapping[str, Any], blobs: Blobs) -> Reply:
     """The worker has checked its result, but nothing from a node is believed."""
     if report["failure"]:
-        return Reply(client, report["failure"], report["traceback"])
+        return Reply(
+            client, report["failure"], report["traceback"], is_fatal=report.get("fault") == Outcome.FAILED_HALTED
+        )
     terms, is_wrapped = exchange.terms, len(exchange.arguments) > 2
     inline, blob = ((report["value"] or {}).get(form) for form in ("inline", "blob"))
     try:

@@ -77,7 +77,8 @@ class _Task:
         if os.getpid() != pid:  # the task has forked, and the fork has returned to us
             os._exit(0)
         if vetted is None:
-            return {"failure": reply.failure, "traceback": reply.traceback, "fault": self._fault}
+            fault = Outcome.FAILED_HALTED if reply.is_fatal else self._fault
+            return {"failure": reply.failure, "traceback": reply.traceback, "fault": fault}
         report: dict[str, Any] = {
             "summary": payloads.to_text(codec.encode({"weight": reply.weight, "metrics": reply.metrics}))
         }

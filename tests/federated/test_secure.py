@@ -8,9 +8,12 @@ from hypothesis import strategies as st
 
 from covey import federated as fed
 from covey.core import codec
+from covey.core.errors import CoveyError
 from covey.federated import Result, RoundFailed, SecureAggregation, Sum, limbs
+from covey.federated.layout import Layout
 from covey.federated.secure import client as stages
 from covey.federated.secure import graph, shamir
+from covey.federated.secure.encoding import Encoding, Scale, Widths
 from covey.federated.vetting import Refused
 from tests.federated.apps import gather_once, run_server
 from tests.federated.test_strategies import fit
@@ -149,38 +152,81 @@ def test_qfedavg_keeps_its_weights_in_range_as_the_loss_falls():
     assert outcome.metrics[-1]["loss"] == pytest.approx(0.7**20)
 
 
-def test_a_sum_of_integers_is_exact_up_to_the_budget():
-    def task(client):
-        return Result(np.array([2**60 - 1, -(2**60)]) * (4 if client.index == 3 else 1))
+def test_a_sum_of_integers_is_exact_or_stops_the_run():
+    def task(client, factor):
+        return Result(np.array([2**60 - 1, -(2**60)]) * (factor if client.index == 3 else 1))
 
-    total = gather_once(task, secure=True, aggregate=Sum())
-    assert total.value.tolist() == [3 * (2**60 - 1), -3 * 2**60]
-    assert "too large for secure aggregation's 64 bits" in total.failures[3]
+    assert gather_once(task, 1, secure=True, aggregate=Sum()).value.tolist() == [4 * (2**60 - 1), -4 * 2**60]
+    with pytest.raises(CoveyError, match=r"client 3 has an integer .* too large for a sum in 64 bits"):
+        gather_once(task, 7, secure=True, aggregate=Sum())
+
+
+@pytest.mark.parametrize("size", [3, 5000], ids=["small", "large"])
+@pytest.mark.parametrize("aggregate", [fed.Mean(), Sum()], ids=repr)
+@pytest.mark.parametrize(
+    ("value", "weight"), [(1200.5, 1), (1, 250_000), (3e9, 4e12), (1e250, 1e15), (1e-12, 1), (0.1, 1e-9), (1e-200, 7)]
+)
+def test_no_client_is_left_out_for_the_size_of_its_values_or_weight(size, aggregate, value, weight):
+    def task(client):
+        row = np.linspace(-1, 2, size) * value / (1 + 999 * client.index)
+        return Result({"w": row, "steps": np.full(size, 10**9)}, weight / (1 + client.index))
+
+    hidden, clear = (gather_once(task, count=3, secure=secure, aggregate=aggregate) for secure in (True, False))
+    assert hidden.clients == [0, 1, 2]
+    np.testing.assert_allclose(hidden.value["w"], clear.value["w"], rtol=1e-12, atol=1e-5 * min(value, 1))
+    assert (hidden.value["steps"] == clear.value["steps"]).all()
+
+
+@given(
+    st.lists(st.tuples(st.floats(-1e280, 1e280), st.floats(1e-30, 1e15)), min_size=2, max_size=5),
+    st.sampled_from([5, 1000, 10**6]),
+    st.sampled_from([1, 4]),
+)
+def test_a_mean_of_any_floats_is_within_the_tolerance(results, cohort, small_words):
+    scale, layout = Scale(cohort, True, 1e8, 1e-5, small_words), Layout(0.0)
+    results = [Result(value, weight, {}) for value, weight in results]
+    widths = Widths(*map(max, *(scale.widths_for(result, layout) for result in results)))
+    encoding = Encoding(scale, layout, [], widths)
+    vectors = [encoding.encode(result) for result in results]
+    assert max(abs(int(word)) for vector in vectors for word in vector) * cohort < 2**63
+    mean = encoding.decode(sum(vectors), encoding.total(sum(vectors)).weight)
+    values, weights = [result.value for result in results], [result.weight for result in results]
+    largest = max(map(abs, values))
+    slack = 1e-5 * min(largest, 1) + 1e-14 * largest + 1e-280
+    assert mean == pytest.approx(np.average(values, weights=weights), abs=slack, rel=0)
+
+
+@pytest.mark.parametrize(("factor", "words"), [(1, 1), (1e9, 2), (1e-9, 2)])
+def test_a_model_takes_more_than_a_word_a_value_only_if_it_must(monkeypatch, factor, words):
+    sent = []
+    intercept(monkeypatch, "Mask", lambda perform, client: sent.append(result := perform()) or result)
+    # The variances are far out of range, but they are few.
+    gather_once(lambda client: Result({"w": np.full(50_000, factor), "var": np.full(9, 1e12)}, 500), secure=True)
+    assert len(sent[0].value) == pytest.approx(words * 50_000, abs=100)
+
+
+def test_a_huge_metric_costs_nobody_its_place():
+    gathered = gather_once(lambda client: Result(1.0, 1, {"loss": 10.0 ** (30 * client.index)}), secure=True)
+    assert (gathered.clients, gathered.metrics) == ([0, 1, 2, 3], pytest.approx({"loss": np.nan}, nan_ok=True))
 
 
 @pytest.mark.parametrize("like", [None, {"w": np.zeros(5)}], ids=["majority", "like"])
 @pytest.mark.parametrize(
     ("bad", "words"),
     [
-        (Result({"w": np.full(5, 1234.5)}), "has a number in 'w' beyond ±1000"),
-        (Result({"w": np.ones(5)}, 123_456), "has a weight over 100000"),
         (Result({"w": np.full(5, np.nan)}), "sent NaN in 'w'"),
         (Result({"w": np.ones(2)}), "sent 'w' with shape (2,), expected (5,)"),
-        (Result({"w": np.ones(5)}, metrics={"loss": 1e60}), "a metric beyond"),
     ],
 )
-def test_a_result_out_of_range_fails_that_client_by_name(bad, words, like):
+def test_a_malformed_result_fails_that_client_by_name(bad, words, like):
     gathered = gather_once(lambda client: bad if client.index == 1 else own(client), secure=True, like=like)
     assert words in gathered.failures[1]
-    assert "123" not in gathered.failures[1]
     assert gathered.value["w"] == pytest.approx(mean_of([0, 2, 3]))
 
 
-def test_wider_limits_can_be_asked_for_and_tiny_weights_are_not_silently_wrong():
+def test_another_range_can_be_asked_for_and_weights_of_zero_give_no_mean():
     wide = SecureAggregation(max_value=1e6, max_weight=10)
     assert gather_once(lambda client: Result(5e5), secure=wide).value == 5e5
-    with pytest.raises(RoundFailed, match="weights are too small"):
-        gather_once(lambda client: Result(0.1, 1e-9), secure=True)
     with pytest.raises(RoundFailed, match="total weight is zero"):
         gather_once(lambda client: Result(0.1, 0), secure=True)
 
@@ -275,6 +321,8 @@ def test_keys_are_bound_to_the_calls_arguments(monkeypatch):
         ("Advertise", lambda value: value | {"layout": 7}, "sent malformed keys"),
         ("Advertise", lambda value: value | {"keys": np.frombuffer(value["keys"], np.uint8)}, "sent malformed keys"),
         ("Advertise", lambda value: value | {"metrics": 0}, "sent malformed keys"),
+        ("Advertise", lambda value: value | {"widths": [4, 10**9]}, "sent malformed keys"),
+        ("Advertise", lambda value: value | {"widths": [4]}, "sent malformed keys"),
         ("Advertise", lambda value: None, "sent malformed keys"),
         ("Share", lambda value: value[1:], "with shape"),
         ("Mask", lambda value: value.astype(float), "with dtype float64"),

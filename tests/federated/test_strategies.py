@@ -289,7 +289,6 @@ DP = fed.CentralDP(clip=1, noise_multiplier=1)
         (fed.Bulyan(0), {"aggregate": fed.Mean()}, "an aggregate of its own"),
         (fed.FedAvg(), {"secure": True, "compress": fed.Quantize()}, "masked update looks random"),
         (fed.FedAvg(), {"secure": True, "clients": 1}, "at least 2 clients"),
-        (fed.FedAvg(), {"secure": fed.SecureAggregation(max_value=1e12)}, "64 bits leave steps of"),
         (fed.FedAvg(), {"secure": True, "privacy": DP, "fraction": 0.5}, "too few for secure aggregation"),
         (fed.FedAvg(), {"privacy": DP, "fraction": 0.5, "min_clients": 1}, "random and secret"),
         (fed.FedAvg(), {"privacy": DP, "max_weight": 5}, "the same weight"),

@@ -194,7 +194,7 @@ class Gatherer:
         from covey.federated.secure.server import SecureExchange  # which needs `cryptography`
 
         options = request.secure if isinstance(request.secure, SecureAggregation) else SecureAggregation()
-        return SecureExchange(self._asker, question, replace(options, max_value=bound or options.max_value)).gather()
+        return SecureExchange(self._asker, question, options, bound).gather()
 
     def _check_coins(self, request: Request) -> None:
         """A secure sum of one client fails, and a failure that depends on who was drawn would tell of it."""

@@ -19,7 +19,7 @@ from covey.federated.client import Result
 from covey.federated.keystream import add_masks
 from covey.federated.layout import Layout
 from covey.federated.secure import graph, shamir
-from covey.federated.secure.encoding import Scale, numbers_among
+from covey.federated.secure.encoding import Encoding, Scale, Widths, numbers_among
 from covey.federated.secure.keys import NOTE_BYTES, Agreement, Keys, PublicKeys, own_mask
 from covey.federated.secure.options import FEWEST
 from covey.federated.vetting import Refused, vet
@@ -42,7 +42,7 @@ class Advertise(Step):
         )
         result = Result(vetted.value, vetted.weight, vetted.metrics)
         layout = Layout(result.value, self.python_int)
-        Scale(*self.scale).check(result, layout)
+        widths = Scale(*self.scale).widths_for(result, layout)
 
         record = client.store.withdraw(client.index, _RECORD)
         if not (record and record["call"] == call and "shared" not in record):
@@ -52,7 +52,8 @@ class Advertise(Step):
         keys = Keys.of(record["secret"], call).public()
         # A client without data adds nothing to any metric, so it can go along with all of them.
         metrics = list(numbers_among(result.metrics)) if result.weight else None
-        return Result({"call": call, "keys": b"".join(keys), "layout": layout.outline(), "metrics": metrics})
+        advert = {"call": call, "keys": b"".join(keys), "layout": layout.outline(), "metrics": metrics}
+        return Result(advert | {"widths": list(widths)})
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ class Mask(_LaterStage):
     """Given the notes of those in its circle who are still there, send the result under a mask for each."""
 
     metrics: list[str]
+    widths: list[int]
 
     def perform(self, inner: Inner, client: CalledClient, basis: Basis) -> Result:
         record, notes = self._record(client, "shared"), _parcel(client)
@@ -115,10 +117,11 @@ class Mask(_LaterStage):
         call, *held = client.store.withdraw(client.index, _RESULT) or [None]
         if call != self.call:
             raise Refused("no longer has its result for this secure exchange")
-        self._settle(client, record, "masked", [list(notes), self.metrics], shares=shares)
+        self._settle(client, record, "masked", [list(notes), self.metrics, self.widths], shares=shares)
 
         result = Result(*held)
-        vector = Scale(*record["scale"]).encode(result, Layout(result.value, record["python_int"]), self.metrics)
+        layout = Layout(result.value, record["python_int"])
+        vector = Encoding(Scale(*record["scale"]), layout, self.metrics, Widths(*self.widths)).encode(result)
         masks = [pairing.mask(peer, public.pairing) for peer, public in publics.items() if peer != client.index]
         add_masks(vector, [(own_mask(keys.seed, self.call), 1), *masks])
         return Result(vector)

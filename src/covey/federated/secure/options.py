@@ -10,14 +10,15 @@ FEWEST = 2
 
 @dataclass(frozen=True, kw_only=True)
 class SecureAggregation:
-    """SecAgg+, with other limits than those of `secure=True`.
+    """SecAgg+, tuned otherwise than by `secure=True`. Results of any size are added up under all settings.
 
     Bell et al., "Secure Single-Server Aggregation with (Poly)Logarithmic Overhead", 2020.
 
     Attributes:
-        max_value: A client whose result holds a larger float is left out.
-        max_weight: So is a client with a larger weight, in a mean.
-        tolerance: How far a mean, or each client's part in a sum, may be from the true one.
+        max_value: The largest float that is expected. A larger one makes the values travel in more than 8 bytes.
+        max_weight: The same, for a client's weight in a mean.
+        tolerance: How far a mean, or each client's part in a sum, may be from the true one. For an array whose
+            values are all below 1, it is relative to the largest of them.
         neighbours: With how many others a client shares keys. By default all in a cohort of up to 64,
             and in a larger one as many as its security needs.
     """

@@ -25,7 +25,7 @@ from covey.federated.keystream import add_masks, derive
 from covey.federated.layout import Layout
 from covey.federated.secure import graph, shamir
 from covey.federated.secure.client import Advertise, Mask, Reveal, Share, unpack_keys
-from covey.federated.secure.encoding import Scale, Total, length
+from covey.federated.secure.encoding import WIDTHS, Encoding, Scale, Widths
 from covey.federated.secure.keys import NOTE_BYTES, Agreement, commitment, own_mask, public_key
 from covey.federated.secure.options import FEWEST, SecureAggregation
 from covey.federated.tally import Gathered, RoundFailed, Tally
@@ -35,11 +35,12 @@ _STAGES: tuple[type[Step], ...] = (Advertise, Share, Mask, Reveal)
 
 
 class SecureExchange:
-    def __init__(self, asker: Asker, question: Question, options: SecureAggregation) -> None:
+    def __init__(self, asker: Asker, question: Question, options: SecureAggregation, clip: float | None) -> None:
+        """`clip` is a bound on all values, if the results are clipped."""
         assert isinstance(question.aggregate, Summation)
         self._asker, self._options, self._like = asker, options, question.like
         self._python_int = question.aggregate.python_int
-        self._scale = Scale.of(options, len(question.cohort.members), question.aggregate.weighted)
+        self._scale = Scale.of(options, len(question.cohort.members), question.aggregate.weighted, clip)
         self._minimum = max(question.cohort.minimum, FEWEST)
         self._failures: dict[int, str] = {}
         run, like = derive(asker.secret, "run"), self._like and self._like.outline()
@@ -72,19 +73,19 @@ class SecureExchange:
         self._minimum = max(self._minimum, graph.threshold(self._holders))
 
         notes = self._stage("notes", self._share)["notes"]
-        masked = self._stage("masked", lambda: self._mask(notes, metrics, length(layout, metrics)))
+        encoding = Encoding(self._scale, layout, metrics, Widths(*adverts["widths"]))
+        masked = self._stage("masked", lambda: self._mask(notes, encoding))
         summed: list[int] = masked["clients"]
         vector = self._stage("sum", lambda: self._unmask(masked["sum"], set(notes), summed))["sum"]
 
-        total = Total(vector, layout, metrics)
-        if total.count != len(summed):
+        total = encoding.total(vector)
+        if total.clients != len(summed):
             raise self._failed("the masks did not cancel, so some client has sent a damaged update")
         if self._scale.weighted and not total.weight > 0:
             raise self._failed("the total weight is zero, so there is no mean. Do the clients have data?")
-        if self._scale.weighted and not total.is_within(self._options.tolerance, self._scale):
-            raise self._failed("the weights are too small for a mean within its tolerance; lower its max_weight")
         means = total.metrics | dict.fromkeys(adverts["patchy"], math.nan)
-        gathered = Gathered(total.value(self._scale), means, {}, summed, dict(sorted(self._failures.items())))
+        value = encoding.decode(vector, total.weight)
+        gathered = Gathered(value, means, {}, summed, dict(sorted(self._failures.items())))
         return gathered, {client: adverts["versions"][client] for client in summed if client in adverts["versions"]}
 
     def _stage(self, name: str, ask: Callable[[], Value]) -> dict[str, Any]:
@@ -106,7 +107,9 @@ class SecureExchange:
         lists = [adverts[client]["metrics"] for client in gathered.clients if adverts[client]["metrics"] is not None]
         named = dict.fromkeys(name for names in lists for name in names)
         common = set(named).intersection(*lists)
+        widths = zip(*(adverts[client]["widths"] for client in gathered.clients), strict=True)
         return {
+            "widths": list(map(max, widths)),
             "keys": {client: adverts[client]["keys"] for client in gathered.clients},
             "layout": adverts[gathered.clients[0]]["layout"],
             # A mean over only some of the clients would give away the weight of the others.
@@ -128,6 +131,8 @@ class SecureExchange:
             is_whole = isinstance(advert["keys"], bytes) and len(keys.commitment) == 32
             if not (is_whole and isinstance(names, list) and all(isinstance(name, str) for name in names)):
                 raise ValueError
+            if not all(type(words) is int and words in WIDTHS for words in Widths(*advert["widths"])):
+                raise ValueError
             if advert["call"] != self._call:
                 return Reply(reply.client, "has bound its keys to another call")
         except (ValueError, TypeError, LookupError):
@@ -141,13 +146,14 @@ class SecureExchange:
         gathered = self._ask(Share(self._call), parcels, np.empty((self._holders, NOTE_BYTES), np.uint8))
         return {"notes": {client: got.value for client, got in gathered.value.items()}, "failures": gathered.failures}
 
-    def _mask(self, notes: Mapping[int, Array], metrics: list[str], size: int) -> Value:
+    def _mask(self, notes: Mapping[int, Array], encoding: Encoding) -> Value:
         parcels: dict[int, dict[int, bytes]] = {client: {} for client in notes}
         for sender, rows in notes.items():
             for receiver, row in zip(self._circles[sender], rows, strict=True):
                 if receiver in parcels:
                     parcels[receiver][sender] = row.tobytes()
-        gathered = self._ask(Mask(self._call, metrics), parcels, np.empty(size, np.int64), aggregate=WrappingSum())
+        stage = Mask(self._call, encoding.metrics, list(encoding.widths))
+        gathered = self._ask(stage, parcels, np.empty(encoding.length, np.int64), aggregate=WrappingSum())
         return {"sum": gathered.value, "clients": gathered.clients, "failures": gathered.failures}
 
     def _unmask(self, vector: Array, sharers: set[int], summed: list[int]) -> Value:

@@ -82,6 +82,31 @@ def test_nothing_comes_back_from_too_few_clients():
 
 
 @pytest.mark.parametrize(
+    ("query", "args", "options"),
+    [
+        (fed.describe, [["x"]], {}),
+        (fed.quantiles, [["x"]], {"secure": True}),
+        (fed.histogram, [{"x": [0, 9]}], {"clients": iter(range(5))}),
+        (fed.histogram, [{"x": [0, 9]}], {"privacy": fed.CentralDP(clip=2, epsilon=2)}),
+    ],
+)
+def test_a_query_needs_every_client(query, args, options):
+    with pytest.raises(RoundFailed, match="succeeded on 4 of 5 clients, and the minimum is 5"):
+        ask(query, [[1], [2], [3], [4], ["text"]], *args, **options)
+
+
+def test_an_app_can_accept_the_totals_of_fewer_clients():
+    assert ask(fed.describe, [[1], [2], [3], [4], ["text"]], ["x"], min_clients=4)["count"] == 4
+
+
+@settings(max_examples=20)
+@given(st.lists(st.integers(0, 1), min_size=1) | st.lists(st.integers(-999, 999).map(lambda n: n / 10), min_size=1))
+def test_the_quantiles_of_round_numbers_are_among_them(values):
+    found = ask(fed.quantiles, [values, [], []], ["x"])
+    assert found == np.quantile(values, [0.25, 0.5, 0.75], method="inverted_cdf").tolist()
+
+
+@pytest.mark.parametrize(
     ("query", "args", "words"),
     [
         (fed.describe, ["x"], "name the columns in a list"),

@@ -1,11 +1,11 @@
 """The server's half of the queries. Each is a sum, so each can be secure.
 
 They take a call of a task that returns `Result(table)`, and `gather`'s options for the cohort. Missing
-values are left out. With fewer than `min_clients` answers, 3 unless given, nothing is returned.
+values are left out. Unless `min_clients` says otherwise, every client that is asked has to answer, and 3 at least.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from covey.federated.aggregate.sums import Sum
 from covey.federated.analytics.summaries import Counts, Moments
 from covey.federated.privacy.options import CentralDP
 from covey.federated.run import Run
+from covey.federated.strategies.strategy import cohort_size
 from covey.federated.tally import Gathered
 from covey.federated.task import Call
 from covey.federated.wrapping import Step
@@ -55,6 +56,7 @@ def quantiles(
     """Each column's quantiles, in the order of `q`, from three exchanges with the same clients.
 
     The mean and deviation bound each quantile, and two histograms narrow that to 1/65,536 of the range.
+    The roundest number in there is given.
     """
     shares = [checks.number("a quantile", share, above=0, below=1) for share in (q if isinstance(q, Iterable) else [q])]
     stats, clients = _describe(run, call, _names(columns), options)
@@ -71,7 +73,16 @@ def quantiles(
                 raise CoveyError(f"the column {name!r} has changed; quantiles() asks three times, for the same table")
             bounds[name] = [(edges[name][at - 1], edges[name][at]) for at in bins]
     unknown = [(math.nan, math.nan)] * len(shares)
-    return {name: [float(low + high) / 2 for low, high in bounds.get(name, unknown)] for name in stats}
+    return {name: [_roundest(float(low), float(high)) for low, high in bounds.get(name, unknown)] for name in stats}
+
+
+def _roundest(low: float, high: float) -> float:
+    """The number with the fewest digits from `low` to `high`. If rows hold round numbers, that is the row's own."""
+    if low <= 0 <= high:
+        return 0.0
+    middle = (low + high) / 2
+    rounded = (float(f"{middle:.{digits}g}") for digits in range(1, 17))
+    return next((number for number in rounded if low <= number <= high), middle)
 
 
 def _bounds(stats: Mapping[str, float], share: float) -> tuple[float, float]:
@@ -107,10 +118,19 @@ def _add_up(run: Run, call: Call, summary: Step, like: Value, options: Mapping[s
         raise UsageError(f"a query takes task.bind(...) of an @app.task function, not {call!r}")
     if unknown := sorted(options.keys() - _OPTIONS):
         raise UsageError(f"a query has no option {unknown[0]!r}; it takes: {', '.join(_OPTIONS)}")
-    # Under central privacy it is the noise that protects a small cohort.
-    if options.get("min_clients") is None and not isinstance(options.get("privacy"), CentralDP):
-        options = {**options, "min_clients": _FEWEST_CLIENTS}
+    if isinstance(options.get("clients"), Iterator):  # it is read twice
+        options = {**options, "clients": list(options["clients"])}
+    if options.get("min_clients") is None:
+        options = {**options, "min_clients": _needed(run, options)}
     return run.gather(replace(call, steps=(summary,)), like=like, aggregate=Sum(), **options)
+
+
+def _needed(run: Run, options: Mapping[str, Any]) -> int | None:
+    """All who are asked: a total that lacks a client looks just like a whole one."""
+    if not isinstance(options.get("privacy"), CentralDP):
+        return max(cohort_size(run, options), _FEWEST_CLIENTS)
+    # Here the noise protects a small cohort. One that is drawn by coins has a size that nobody may know.
+    return cohort_size(run, options) if options.get("fraction") in (None, 1) else None
 
 
 def _names(columns: Iterable[str]) -> list[str]:

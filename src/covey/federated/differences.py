@@ -1,7 +1,8 @@
 """A result as one vector: how far it has moved from the model that it was trained from."""
 
 import math
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -13,6 +14,25 @@ from covey.federated.layout import Layout, flatten, leaf_of
 
 # What torch, Keras and Flax call the statistics of batch normalisation.
 _STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_variance", "batch_stats")
+# A name that ends in a variance, or in the wrappers that Flax NNX and Haiku put around one.
+_VARIANCE = re.compile(r"(?<![a-z])(?<!log_)(var|variance)(|:0|\.value|_ema\.average|_ema\.hidden)$")
+
+
+def dotted(where: Where) -> str:
+    """An array's name, as patterns match it."""
+    return ".".join(map(str, where))
+
+
+def find_variances(places: Iterable[Where]) -> set[Where]:
+    """The arrays that are named as variances, and are among the known statistics or have a mean beside them."""
+    names = {dotted(where): where for where in places}
+    return {
+        where
+        for name, where in names.items()
+        if "var" in name
+        and (with_mean := _VARIANCE.sub(r"mean\2", name)) != name
+        and (with_mean in names or not is_learned(where, "float"))
+    }
 
 
 def is_learned(where: Where, dtype: str) -> bool:
@@ -23,6 +43,7 @@ def is_learned(where: Where, dtype: str) -> bool:
 def find_origin(arguments: Value, like: Layout) -> dict[Where, Value]:
     """The arrays of the argument that most resembles the results. That is the model."""
     args, kwargs, *_ = arguments
+    like = like.narrow or like
     candidates = [
         {
             where: thing
@@ -42,20 +63,24 @@ def norm(vector: Array) -> float:
 
 
 class Differences:
-    """Turns the chosen leaves of a value into a float64 vector, less the origin where that has them, and back."""
+    """Turns the chosen leaves of a value into a float64 vector, less the origin where that has them, and back.
+
+    By default those are chosen that follow a gradient, which counters, statistics and variances do not.
+    """
 
     def __init__(
-        self, like: Layout, origin: Mapping[Where, Value], chosen: Callable[[Where, str], bool] = is_learned
+        self, like: Layout, origin: Mapping[Where, Value], chosen: Callable[[Where, str], bool] | None = None
     ) -> None:
         for where in sorted(like.leaves, key=repr):
             if (dtype := like.leaves[where].dtype) in ("str", "bytes") or dtype.startswith("complex"):
                 raise UsageError(f"{locate(where)} holds {dtype}, and this works on real numbers only")
-        self.spans, self.size = like.spans(chosen)
+        variances = set() if chosen else find_variances(like.leaves)
+        self.spans, self.size = like.spans(chosen or (lambda at, dtype: is_learned(at, dtype) and at not in variances))
         self._like = like
         self._origin = origin
 
     @classmethod
-    def around(cls, model: Value, chosen: Callable[[Where, str], bool] = is_learned) -> "Differences":
+    def around(cls, model: Value, chosen: Callable[[Where, str], bool] | None = None) -> "Differences":
         return cls(Layout(model), flatten(model), chosen)
 
     @np.errstate(over="ignore")  # which gives infinity, and that is refused

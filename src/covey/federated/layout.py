@@ -10,6 +10,9 @@ from covey.core.arrays import dtype_name, dtype_named
 from covey.core.errors import sample
 from covey.core.values import Value, Where, leaves, locate, map_leaves
 
+_HALVES = ("float16", "bfloat16")
+_WIDENED = "widened "  # in an outline, before a leaf of 16 bits that becomes float32
+
 
 class Leaf(NamedTuple):
     dtype: str  # or "str" or "bytes"
@@ -28,6 +31,22 @@ def flatten(value: Value) -> dict[Where, Value]:
     return {where: thing for where, thing in leaves(value) if thing is not None}
 
 
+def replace_leaves(value: Value, new: Mapping[Where, Value]) -> Value:
+    """The value with other leaves in the given places."""
+    places = (where for where, _ in leaves(value))
+    return map_leaves(lambda thing: new.get(next(places), thing), value)
+
+
+def is_half(thing: Value) -> bool:
+    """Whether a leaf holds floats of 16 bits."""
+    return isinstance(thing, np.ndarray | np.generic) and dtype_name(thing.dtype) in _HALVES
+
+
+def widen(value: Value) -> Value:
+    """The value with float32 in place of its 16-bit floats."""
+    return map_leaves(lambda thing: thing.astype(np.float32) if is_half(thing) else thing, value)
+
+
 class Layout:
     """Two layouts are equal whatever the order of their dicts, and a NumPy scalar counts as a 0-d array.
 
@@ -36,6 +55,7 @@ class Layout:
 
     def __init__(self, value: Value, python_int: str = "int64") -> None:
         self.python_int = python_int
+        self.narrow: Layout | None = None  # the layout that this one is `widened` from
         self.leaves = {where: leaf_of(thing, python_int) for where, thing in flatten(value).items()}
         # True where the value had a Python number, so that one can be given back.
         self._skeleton = map_leaves(lambda thing: None if thing is None else type(thing) in (bool, int, float), value)
@@ -43,22 +63,36 @@ class Layout:
         flat = type(value) is dict and all(type(thing) is np.ndarray for thing in value.values())
         self._arrays = [(name, array.dtype, array.shape) for name, array in value.items()] if flat else None
 
+    def widened(self) -> "Layout":
+        """This layout with float32 for its 16-bit floats. Results that come in this one are widened to fit that."""
+        if not any(leaf.dtype in _HALVES for leaf in self.leaves.values()):
+            return self
+        blanks = map_leaves(
+            lambda thing: np.broadcast_to(np.float32(0), thing.shape) if is_half(thing) else thing, self.blank()
+        )
+        wide = Layout(blanks, self.python_int)
+        wide.narrow = self
+        return wide
+
     def outline(self) -> Value:
         """The layout as a value that can travel: each leaf is a string such as "float32 2 3"."""
-        leaves = iter(self.leaves.values())
+        leaves = iter((self.narrow or self).leaves.values())
 
         def describe(is_number: bool | None) -> str | None:
             if is_number is None:
                 return None
             dtype, shape = next(leaves)
-            return " ".join(["python"] * is_number + [dtype, *map(str, shape)])
+            mark = _WIDENED if self.narrow and dtype in _HALVES else ""
+            return mark + " ".join(["python"] * is_number + [dtype, *map(str, shape)])
 
         return map_leaves(describe, self._skeleton)
 
     @classmethod
     def outlined(cls, outline: Value, python_int: str) -> "Layout":
         """Raises ValueError or TypeError for what is no outline."""
-        return cls(map_leaves(_blank, outline), python_int)
+        bare = map_leaves(lambda leaf: leaf and str.removeprefix(leaf, _WIDENED), outline)
+        layout = cls(map_leaves(_blank, bare), python_int)
+        return layout if bare == outline else layout.widened()
 
     def blank(self) -> Value:
         """A value of this layout, all zeros, that takes no memory."""
@@ -127,6 +161,8 @@ def _blank(leaf: str | None) -> Value:
             return "" if kind == "str" else b""
         case ["python", dtype]:
             return 0.0 if dtype == "float64" else 0
+        case ["widened", _, *shape]:
+            return _blank(" ".join(["float32", *shape]))
         case [dtype, *shape]:
             return np.broadcast_to(np.zeros((), dtype_named(dtype)), [int(length) for length in shape])
     raise ValueError(leaf)

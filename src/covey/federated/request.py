@@ -80,6 +80,8 @@ class Request:
         if self.eligible and self.eligible.min_examples:  # innermost, since a strategy's step may change the weight
             call = replace(call, steps=(Weigh(self.eligible.min_examples), *call.steps))
         like, steps = self._layout(), list[Step](call.steps)
+        if like and call.widens:
+            like = like.widened()
         if self.max_weight is not None:
             steps.append(CapWeight(float(self.max_weight)))
         if self.compress:

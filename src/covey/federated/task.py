@@ -24,6 +24,7 @@ class Call:
     args: tuple[Value, ...]
     kwargs: dict[str, Value]
     steps: tuple["Step", ...] = ()  # a strategy's client half
+    widens: bool = False  # the results' 16-bit floats are combined in float32
 
 
 class Task(Generic[P]):

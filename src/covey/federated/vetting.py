@@ -10,7 +10,7 @@ from covey.core.values import UnsupportedValue, Value, Where, jsonable, locate, 
 from covey.federated.aggregate.accumulator import QuickWeightedSum
 from covey.federated.client import Result
 from covey.federated.fleet import Reply, Terms
-from covey.federated.layout import Layout, flatten
+from covey.federated.layout import Layout, flatten, widen
 
 # Within these limits no sum can overflow, whatever the cohort.
 MAX_WEIGHT = 1e15
@@ -54,11 +54,14 @@ def vet(result: object, terms: Terms, likely: Layout | None = None) -> Vetted:
         except UnsupportedValue as error:
             raise Refused(f"sent {error}") from None
         flat = flatten(value)
+        if terms.like and terms.like.narrow and terms.like.narrow.fits(flat):
+            value = widen(value)
+            flat = flatten(value)
         if terms.wants_layout and not (layout and layout.fits(flat)):
             counter = terms.like or terms.summation
             layout = Layout(value, counter.python_int if counter else "int64")
             if terms.like:
-                raise Refused(terms.like.objection_to(layout))
+                raise Refused((terms.like.narrow or terms.like).objection_to(layout))
     largest = 0.0
     for where, thing in flat.items():
         # The quickest pass over an array that NaN, infinity and huge numbers would all show in.

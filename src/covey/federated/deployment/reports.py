@@ -43,7 +43,7 @@ def read(exchange: Exchange, client: int, report: Mapping[str, Any], blobs: Blob
         return reply._replace(value=vetted.value)
     update = None if vetted.value is None else str(client)
     with writing(terms.spool):
-        if update and (inline or result.value is not value):
+        if update and (inline or vetted.value is not value):
             spool.put(terms.spool, update, vetted.value)
         elif update:
             terms.spool.mkdir(exist_ok=True)

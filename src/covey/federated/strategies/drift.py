@@ -65,7 +65,7 @@ class Scaffold(PlainStep):
         }
 
     def _train(self, ask: Ask, state: State) -> Mapping[str, Any]:
-        trained = ask.gather(ControlVariates(state.control), like={**state.model, _CONTROL: state.control})
+        trained = ask.gather(ControlVariates(state.control), like={**ask.call.args[0], _CONTROL: state.control})
         changes, share = trained.value.pop(_CONTROL), len(trained.clients) / len(ask.run.clients)
         state.control = {name: np.asarray(old + share * changes[name]) for name, old in state.control.items()}
         self._move(state, trained.value)

@@ -65,7 +65,7 @@ class Reweigh(Step):
     usual: float  # changes no mean, but keeps the weights near 1 as the losses fall
 
     def perform(self, inner: Inner, client: CalledClient, basis: Basis) -> Result:
-        result = basis.checked(inner())
+        result = basis.checked(inner(), basis.like.narrow)
         if not result.weight:
             return result
         metrics = dict(result.metrics or {})

@@ -17,6 +17,7 @@ from covey.federated.moment import Moment
 from covey.federated.run import Run
 from covey.federated.secure.options import FEWEST
 from covey.federated.state import State
+from covey.federated.strategies.precision import in_float32
 from covey.federated.summary import KEPT_ROUND
 from covey.federated.tally import Gathered
 from covey.federated.task import Call, Task
@@ -86,7 +87,8 @@ class Strategy:
         Args:
             run: The server function's run.
             task: Called as `task(client, model, **args)`; returns the trained model. Its metrics are logged.
-            model: Where training starts.
+            model: Where training starts. Arrays of 16-bit floats keep their dtype for clients, for `on_round` and in
+                what is returned, while the server adds up their updates in float32.
             rounds: How many.
             args: More arguments for `task`, or a function from the round to them.
             evaluate: Called as `evaluate(client, model)` after each round. Its metrics are logged with
@@ -116,12 +118,15 @@ class Strategy:
         if evaluate and cohort_size(run, evaluation) < FEWEST and options.get("secure"):
             raise UsageError(f"evaluation is secure when training is, so it needs at least {FEWEST} clients")
 
-        state = run.state(model=model, **self._memory(values.plain(model)), **({"best": None} if goal.metric else {}))
-        del model  # it may be large, and the state has its own copy
+        memory = self._memory(values.plain(model)) | ({"best": None} if goal.metric else {})
+        state = run.state(model=model, remainder={}, **memory)
+        del model, memory  # they may be large, and the state has its own copies
         for round in run.rounds(rounds):
             call = task.bind(state.model, **(args(round) if callable(args) else args or {}))
-            trained = self._train(Ask(run, call, {"like": state.model, **options}), state)
-            del call
+            ask = Ask(run, replace(call, widens=True), {"like": state.model, **options})
+            with in_float32(state):
+                trained = self._train(ask, state)
+            del call, ask
             metrics = {f"train_{name}" if name in RESERVED else name: mean for name, mean in trained.items()}
             if evaluate:
                 scores = self._evaluate(Ask(run, evaluate.bind(state.model), evaluation))

@@ -1,0 +1,117 @@
+"""A model that clients train in 16 bits moves as one in float32 does."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ml_dtypes import bfloat16, finfo
+
+from covey import federated as fed
+from covey.core.errors import CoveyError
+from covey.federated import Result, RoundFailed
+from covey.federated.layout import Layout
+from tests.federated.apps import run_server
+
+ROUNDS = 12
+
+
+def nudge(client, model, step):
+    """Two of seven clients raise each weight by one step, which rounding to nearest would take off their mean."""
+    client.correct({name: np.zeros_like(weight) for name, weight in model.items()}, model)
+    moved = {name: (weight + step * (client.index < 2)).astype(weight.dtype) for name, weight in model.items()}
+    return Result(moved, metrics={"loss": 1.0})
+
+
+def train(strategy, dtype, *, rounds=ROUNDS, run=None, task=nudge, **options):
+    def server(run, task):
+        model = {"half": np.ones(4, dtype), "scalar": np.ones((), dtype), "single": np.ones(4, np.float32)}
+        return strategy.fit(run, task, model, rounds=rounds, args={"step": float(finfo(dtype).eps)}, **options)
+
+    return run_server(server, task, clients=7, **run or {}).model
+
+
+QUIET = {"clip": 0.1, "noise_multiplier": 0.001}
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, np.float16])
+@pytest.mark.parametrize(
+    ("strategy", "options"),
+    [
+        (fed.FedAvg(), {}),
+        (fed.FedAvg(), {"max_weight": 5, "run": {"workers": 1}}),
+        (fed.FedAvg(), {"compress": fed.Quantize()}),
+        (fed.FedAvg(), {"compress": fed.TopK(0.7)}),
+        (fed.FedAvg(), {"secure": True}),
+        (fed.FedAvg(), {"privacy": fed.CentralDP(**QUIET, key=bytes(16)), "secure": True}),
+        (fed.FedAvg(), {"privacy": fed.LocalDP(clip=0.03, noise_multiplier=0.001), "compress": fed.Quantize()}),
+        (fed.FedAvgM(0.2, 0.5), {}),
+        (fed.FedAdam(lr=3, tau=1), {}),
+        (fed.FedProx(), {}),
+        (fed.Scaffold(), {"compress": fed.Quantize()}),
+        (fed.QFedAvg(client_lr=1), {}),
+        (fed.FaultTolerantFedAvg(), {}),
+        (fed.FedTrimmedAvg(0.15), {}),
+        (fed.FedBuff(concurrency=7), {"clients": 5}),
+    ],
+    ids=lambda given: "-".join(given) if isinstance(given, dict) else type(given).__name__,
+)
+def test_small_updates_add_up(strategy, options, dtype):
+    model, step = train(strategy, dtype, **options), float(finfo(dtype).eps)
+    assert [array.dtype for array in model.values()] == [dtype, dtype, np.float32]
+    half, scalar, single = ((array.astype(float).mean() - 1) / step for array in model.values())
+    assert single > 1
+    assert (half, scalar) == pytest.approx((single, single), abs=0.8)
+
+
+@settings(max_examples=10)
+@given(st.integers(1, 40), st.integers(0, 99))
+def test_the_model_is_the_rounded_sum_of_all_updates(count, seed):
+    total = np.ones(8)
+
+    def wander(client, model):
+        moved = (model["w"] + client.rng.normal(0, 0.005, 8)).astype(bfloat16)
+        total[...] += (moved.astype(float) - model["w"].astype(float)) / count
+        return Result({"w": moved})
+
+    def server(run, wander):
+        return fed.FedAvg().fit(run, wander, {"w": np.ones(8, bfloat16)}, rounds=6)
+
+    found = run_server(server, wander, clients=count, seed=seed).model["w"]
+    np.testing.assert_allclose(found.astype(float), total, rtol=2**-8 + 1e-5)
+
+
+@pytest.mark.parametrize("strategy", [fed.FedAvg(), fed.FedAvgM(0.3)], ids=repr)
+def test_the_remainder_outlasts_a_resume(tmp_path, strategy):
+    for rounds in range(1, 7):
+        found = train(strategy, bfloat16, rounds=rounds, run={"out": tmp_path, "resume": True})
+    assert found["half"].tolist() == train(strategy, bfloat16, rounds=6)["half"].tolist() != [1] * 4
+
+
+def test_a_result_in_another_dtype_is_refused_by_the_models():
+    def other(client, model, step):
+        return Result({**model, "half": model["half"].astype(np.float16)})
+
+    with pytest.raises(RoundFailed, match="'half' with dtype float16, expected bfloat16"):
+        train(fed.FedAvg(), bfloat16, task=other)
+
+
+def test_a_weight_beyond_float16_is_an_error():
+    with pytest.raises(CoveyError, match="'half' has grown too large for the model's dtype, float16"):
+        train(fed.FedAvgM(lr=1e9), np.float16, rounds=1)
+
+
+def test_a_remainder_never_takes_a_variance_below_zero():
+    def collapse(client, model):
+        return Result({"running_var": np.array(1 - 2**-8 * (client.index == 0) if client.round == 1 else 0, bfloat16)})
+
+    def server(run, collapse):
+        return fed.FedAvg().fit(run, collapse, {"running_var": np.ones((), bfloat16)}, rounds=2)
+
+    assert run_server(server, collapse).model["running_var"] == 0
+
+
+def test_a_widened_layout_travels():
+    narrow = Layout({"a": np.ones((2, 3), bfloat16), "b": [1, None, np.ones(2)]})
+    arrived = Layout.outlined(narrow.widened().outline(), "int64")
+    assert (arrived, arrived.narrow) == (Layout({"a": np.ones((2, 3), np.float32), "b": [1, None, np.ones(2)]}), narrow)
+    assert Layout(arrived.blank()) == arrived

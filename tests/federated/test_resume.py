@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from covey.core.errors import UsageError
+from covey.core.errors import Damaged, UsageError
 from covey.federated import Collect, Result
 from tests.federated import stateful_app
 from tests.federated.apps import attempts, run_server
@@ -151,7 +151,7 @@ def test_damage_and_newer_formats_are_named(tmp_path):
     run(tmp_path)
     path = max(tmp_path.glob("journal/states/*"))
     path.write_bytes(path.read_bytes()[:-1] + b"\x55")
-    with pytest.raises(UsageError, match="is missing or damaged"):
+    with pytest.raises(Damaged, match="is missing or damaged"):
         run(tmp_path, resume=True)
     with sqlite3.connect(tmp_path / "journal/journal.db") as db:
         db.execute("PRAGMA user_version = 99")
@@ -159,7 +159,7 @@ def test_damage_and_newer_formats_are_named(tmp_path):
     with pytest.raises(UsageError, match="needs a newer Covey"):
         run(tmp_path, resume=True)
     (tmp_path / "journal/journal.db").write_text("not a database" * 100)
-    with pytest.raises(UsageError, match="not a database"):
+    with pytest.raises(Damaged, match=r"journal\.db is damaged"):
         run(tmp_path, resume=True)
 
 

@@ -81,6 +81,14 @@ def verified(stored: Buffer, name: object, *, may_lack: bool = False) -> memoryv
     return content
 
 
+def crc32(path: Path, crc: int = 0) -> int:
+    """The CRC-32 of a file, going on from `crc`."""
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(1 << 20):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
 def trim(fd: int, size: int) -> None:
     if os.fstat(fd).st_size > size:
         os.ftruncate(fd, size)

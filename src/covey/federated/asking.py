@@ -17,6 +17,7 @@ from covey.federated.folder import RunFolder, writing
 from covey.federated.intake import Intake, OpenFleet
 from covey.federated.layout import Layout
 from covey.federated.moment import Moment
+from covey.federated.participation import Participation
 from covey.federated.spool import Spool
 from covey.federated.tally import Aggregate, Tally
 from covey.federated.task import Call
@@ -52,6 +53,7 @@ class Asker:
         self.folder = folder
         self.timeline = timeline
         self.attendance = Attendance(folder.path, fleet.names)
+        self.participation = Participation(timeline, fleet.names)
         self._grouping = grouping
         self._totals = ReusedMemory()
 

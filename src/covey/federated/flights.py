@@ -27,6 +27,7 @@ class ClosedStream(Stream):
         assert not isinstance(asker.fleet, OpenFleet)
         self._fleet = asker.fleet
         self._flights: dict[int, tuple[int, Flight]] = {}  # by client, in order of launch, with the call's number
+        self._latest_landed = 0  # of the calls' numbers
         for client, number, version, launched in self._saved.get("flights", ()):
             versions = {client: bytes.fromhex(version)} if version else {}
             self._flights[client] = number, Flight(client, replace(self._calls[number], versions=versions), launched)
@@ -35,6 +36,10 @@ class ClosedStream(Stream):
     @property
     def busy(self) -> Collection[int]:
         return self._flights.keys()
+
+    @property
+    def overtaken(self) -> Collection[int]:
+        return [client for client, (number, _) in self._flights.items() if number < self._latest_landed]
 
     def close(self) -> None:
         self._fleet.recall(self._flights)
@@ -90,6 +95,7 @@ class ClosedStream(Stream):
         by_call: defaultdict[int, list[int]] = defaultdict(list)
         for client in sorted(back):
             by_call[back[client][0]].append(client)
+        self._latest_landed = max(self._latest_landed, *by_call)
         replies: dict[int, Reply] = {}
         for number, clients in by_call.items():
             terms = replace(self._calls[number].terms, like=self._calls[self._count].terms.like, spool=landing.path)

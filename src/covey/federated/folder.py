@@ -1,9 +1,15 @@
 """A run's folder: claiming it, and the files in it that users read."""
 
+import filecmp
+import itertools
+import logging
+import os
+import shutil
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -12,34 +18,106 @@ from covey.core import files, places
 from covey.core.arrays import Arrays
 from covey.core.errors import CoveyError, UsageError
 from covey.core.values import UnsupportedValue, plain
-from covey.federated.journal import DATABASE, Journal
-from covey.protocol.states import JOURNAL, METRICS, MODEL, SIGNS_OF_A_RUN
+from covey.federated.journal import CLIENTS, DATABASE, SAVED_MODEL, Journal
+from covey.protocol.states import JOURNAL, METRICS, MODEL, REPLACED, SIGNS_OF_A_RUN
+
+logger = logging.getLogger("covey")
+
+
+class SavedModel(NamedTuple):
+    """What the journal knows of model.safetensors."""
+
+    commit: str  # the run's last when the model was written
+    checksum: int
+    is_result: bool  # the server function returned it after all its rounds, and the run has not been changed since
 
 
 class RunFolder:
+    """The folder of a run that this process has claimed."""
+
     def __init__(self, path: Path, journal: Journal) -> None:
         self.path = path
         self.journal = journal
         self.client_outs = path / "clients"
+        self.is_forced = False  # the user has said to go on, whatever has changed
+        self.before_commit: Callable[[], None] = lambda: None
+        self._are_metrics_rewritten = False
 
     def rewrite_metrics(self) -> None:
         """The journal has the truth: a crash may have cut the file short."""
         with writing(self.path), files.replacing(self.path / METRICS) as draft, draft.open("w") as file:
             file.writelines(f"{line}\n" for line in self.journal.lines())
+        self._are_metrics_rewritten = True
+
+    def prepare_metrics(self) -> None:
+        """Call it before the journal gets new lines, and before any are appended."""
+        if not self._are_metrics_rewritten:
+            self.rewrite_metrics()
 
     def append_metrics(self, lines: Iterable[str]) -> None:
+        self.prepare_metrics()
         with writing(self.path), (self.path / METRICS).open("a") as file:
             file.write("".join(f"{line}\n" for line in lines))
 
-    def save_model(self, model: Arrays) -> None:
-        with writing(self.path), files.replacing(self.path / MODEL) as draft:
-            try:
-                # No metadata: safetensors writes it in random order, which would change the bytes.
-                safetensors.numpy.save_file(model, draft)
-            except safetensors.SafetensorError as error:
-                kind = files.DiskError if "I/O error" in str(error) else CoveyError
-                raise kind(f"cannot write {self.path / MODEL}: {error}") from None
-            draft.chmod((self.path / METRICS).stat().st_mode)  # safetensors ignores the umask
+    def saved_model(self) -> SavedModel | None:
+        """The record of model.safetensors, if that is still the file that was written after the last commit."""
+        record = self.journal.recall(SAVED_MODEL)
+        saved, path = record and SavedModel(*record), self.path / MODEL
+        is_current = saved and saved.commit == self.journal.last_commit() and path.is_file()
+        return saved if is_current and files.crc32(path) == saved.checksum else None
+
+    def has_model_of_last_commit(self) -> bool:
+        """Whether a run that stops now has no newer model to write than the one that is there."""
+        return self.saved_model() is not None
+
+    def adopt_model(self) -> None:
+        """Record the model that is there, as one that the server function may yet replace."""
+        with writing(self.path):
+            if self.journal.recall(SAVED_MODEL) is None and (self.path / MODEL).is_file():
+                self._record_model(is_result=False)
+            elif saved := self.saved_model():
+                self.journal.record(SAVED_MODEL, saved._replace(is_result=False))
+
+    def save_model(self, model: Arrays, is_result: bool = False) -> None:
+        """Write model.safetensors. Another model that is there already moves to `replaced/`."""
+        path = self.path / MODEL
+        with writing(self.path):
+            with files.replacing(path) as draft:
+                _write_model(model, draft, path)
+                draft.chmod((self.path / METRICS).stat().st_mode)  # safetensors ignores the umask
+                if path.is_file() and not filecmp.cmp(path, draft, shallow=False):
+                    self._keep_replaced(path)
+            self._record_model(is_result)
+
+    def load_model(self) -> Arrays:
+        """Read model.safetensors."""
+        return safetensors.numpy.load_file(self.path / MODEL)
+
+    def _record_model(self, is_result: bool) -> None:
+        saved = SavedModel(self.journal.last_commit(), files.crc32(self.path / MODEL), is_result)
+        self.journal.record(SAVED_MODEL, saved)
+
+    def _keep_replaced(self, path: Path) -> None:
+        folder = self.path / REPLACED
+        folder.mkdir(exist_ok=True)
+        for number in itertools.count(1):
+            kept = folder / f"{path.stem}-{number}{path.suffix}"
+            if not os.path.lexists(kept):
+                with files.replacing(kept) as draft:
+                    shutil.copy2(path, draft)
+                logger.info("the model that was here before is kept as %s", kept)
+                return
+            if filecmp.cmp(path, kept, shallow=False):  # a crash came before it was replaced
+                return
+
+
+def _write_model(model: Arrays, draft: Path, path: Path) -> None:
+    try:
+        # No metadata: safetensors writes it in random order, which would change the bytes.
+        safetensors.numpy.save_file(model, draft)
+    except safetensors.SafetensorError as error:
+        kind = files.DiskError if "I/O error" in str(error) else CoveyError
+        raise kind(f"cannot write {path}: {error}") from None
 
 
 def as_model(returned: object) -> Arrays:
@@ -65,14 +143,14 @@ def claim(path: Path, resume: bool) -> Iterator[RunFolder]:
         try:
             path.mkdir(parents=True, exist_ok=True)
             stack.enter_context(files.locked(path, "a run that is still going"))
-            if not (path / JOURNAL / DATABASE).exists():
+            if not ((path / JOURNAL / DATABASE).exists() or (path / JOURNAL / CLIENTS).exists()):
                 for name in SIGNS_OF_A_RUN:
                     if (path / name).is_file() or any((path / name).glob("*")):
                         raise UsageError(f"{path} holds a {name} but no run to resume; choose another --out")
             elif not resume:
                 raise UsageError(f"{path} holds a run; go on with it using --resume, or choose another --out")
             (path / JOURNAL).mkdir(exist_ok=True)
-            journal = Journal(path / JOURNAL)
+            journal = Journal(path / JOURNAL, is_expected=(path / METRICS).exists())
         except FileExistsError:
             raise UsageError(f"{path} is a file; --out takes a folder") from None
         except (OSError, sqlite3.Error) as error:

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,9 @@ from covey.core import checks
 from covey.core.errors import UsageError
 from covey.core.tracebacks import call_site
 from covey.federated import cohort, replay
+from covey.federated.aggregate.collect import Results
 from covey.federated.asking import Asker, Question
+from covey.federated.attendance import Disclosure
 from covey.federated.cohort import Cohort
 from covey.federated.eligibility import check_supply
 from covey.federated.flights import ClosedStream
@@ -19,6 +22,7 @@ from covey.federated.folder import writing
 from covey.federated.intake import Intake, OpenFleet
 from covey.federated.moment import Moment
 from covey.federated.open_stream import OpenStream
+from covey.federated.participation import ONLY_METRICS, OUTSIDE_ROUNDS
 from covey.federated.privacy.ledger import Ledger
 from covey.federated.privacy.options import CentralDP, LocalDP
 from covey.federated.request import Request
@@ -74,15 +78,9 @@ class Gatherer:
             question = replace(question, intake=intake)
         elif request.eligible:
             question = self._among_eligible(request, question, pool)
-        if request.privacy is None:
-            gathered, versions = self._add_up(request, question)
-        else:
-            private = self._charge(request, question)
-            if isinstance(request.privacy, CentralDP):
-                gathered, versions = private.centrally(lambda asked, bound: self._add_up(request, asked, bound))
-            else:
-                gathered, versions = self._add_up(request, private.locally())
-            gathered = private.released(gathered)
+        with self._counting_failures(question):
+            gathered, versions = self._carry_out(request, question)
+        self._count(request, question, gathered)
         asker.timeline.accept(versions)
         if key:
             with writing(asker.folder.path):
@@ -114,7 +112,9 @@ class Gatherer:
         self._stream = self._stream or self._new_stream()
         if eligible := None if self._is_open else request.eligible:
             pool, _ = self._selection.choose(question, eligible, pool, pace.concurrency + wanted, self._stream.busy)
-        gathered = self._stream.gather(private.locally() if private else question, pool, pace)
+        with self._counting_failures(question):
+            gathered = self._stream.gather(private.locally() if private else question, pool, pace)
+        self._count(request, question, gathered, self._stream.overtaken)
         if eligible:
             self._selection.record(gathered.clients)
         return private.released(gathered) if private else gathered
@@ -148,6 +148,34 @@ class Gatherer:
         if self._stream:
             self._stream.close()
         self._stream = None
+
+    def _carry_out(self, request: Request, question: Question) -> tuple[Gathered, dict[int, bytes]]:
+        if request.privacy is None:
+            return self._add_up(request, question)
+        private = self._charge(request, question)
+        if isinstance(request.privacy, CentralDP):
+            gathered, versions = private.centrally(lambda asked, bound: self._add_up(request, asked, bound))
+        else:
+            gathered, versions = self._add_up(request, private.locally())
+        return private.released(gathered), versions
+
+    def _count(self, request: Request, question: Question, gathered: Gathered, overtaken: Iterable[int] = ()) -> None:
+        """Under central privacy `gathered` names no clients, so nothing is counted."""
+        task = question.call.task if _has_values(gathered) else ONLY_METRICS
+        task = task if question.moment.round else OUTSIDE_ROUNDS
+        excused = request.min_clients is not None
+        self._asker.participation.count(gathered.clients, gathered.failures, task=task, excused=excused)
+        if not excused:
+            self._asker.participation.expect(overtaken, task)
+
+    @contextmanager
+    def _counting_failures(self, question: Question) -> Iterator[None]:
+        try:
+            yield
+        except RoundFailed as error:  # an app that goes on after this has chosen to do without those clients
+            if question.disclosure is not Disclosure.NOTHING:
+                self._asker.participation.count((), error.failures, excused=True)
+            raise
 
     def _new_stream(self) -> Stream:
         return (OpenStream if self._is_open else ClosedStream)(self._asker, self._seed)
@@ -216,3 +244,9 @@ class Gatherer:
     def _visit(self, place: str) -> str:
         self._visits[place] += 1
         return f"{place}/{self._visits[place]}"
+
+
+def _has_values(gathered: Gathered) -> bool:
+    if isinstance(gathered.value, Results):
+        return any(reply.update for reply in gathered.value.replies.values())
+    return gathered.value is not None

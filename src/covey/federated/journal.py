@@ -1,7 +1,8 @@
 """What a run has committed: a SQLite database, and the files that its rows name.
 
 A file is written and synced before the row that names it is committed, and no file that a row
-names is ever written to. So a crash at any moment leaves the last commit whole.
+names is ever written to. So a crash at any moment leaves the last commit whole. The rows and each
+of the files have a checksum, and what does not match it is never used.
 """
 
 import json
@@ -10,20 +11,23 @@ import shutil
 import sqlite3
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from contextlib import closing, contextmanager, suppress
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from covey.core import codec, files, linux
-from covey.core.errors import UsageError
+from covey.core import codec, files, linux, sqlite
+from covey.core.errors import Damaged, UsageError
 from covey.core.values import Value
 from covey.federated.moment import Moment
 from covey.federated.spool import Spool
 
 DATABASE, CLIENTS, VAULTS, SECRET = "journal.db", "clients", "vaults", "secret.key"
+SAVED_MODEL = "saved model"  # the key of what is known of model.safetensors
+RESTORE = "restore the run's folder from a copy"
+_SECRET_CHECKSUM, _LAST_TURNOUTS = "secret's checksum", "turnouts after the last commit"
 # Each takes a journal from one format to the next.
 _MIGRATIONS = (
     """
@@ -44,6 +48,12 @@ CREATE TABLE arrivals (
     client INTEGER NOT NULL, staleness INTEGER NOT NULL);
 CREATE INDEX arrivals_by_call ON arrivals (loop, round, call);
 """,
+    """
+ALTER TABLE exchanges ADD COLUMN checksum INTEGER;
+CREATE TABLE turnouts (
+    name TEXT, task TEXT, loop INTEGER, heard INTEGER NOT NULL, needed INTEGER NOT NULL, left_out INTEGER NOT NULL,
+    reason TEXT, PRIMARY KEY (name, task, loop)) WITHOUT ROWID;
+""",
 )
 VERSION = len(_MIGRATIONS)
 
@@ -58,6 +68,20 @@ class Checkpoint(NamedTuple):
     checksum: int
 
 
+@dataclass(frozen=True)
+class Turnout:
+    """How one client has fared in the exchanges of one task."""
+
+    heard: bool = False  # a result of its has been used
+    needed: bool = False  # it has been missing from an exchange that the app had not allowed to do without it
+    left_out: int = 0
+    reason: str | None = None  # why it was left out the last time
+
+    def __add__(self, later: "Turnout") -> "Turnout":
+        heard, needed = self.heard or later.heard, self.needed or later.needed
+        return Turnout(heard, needed, self.left_out + later.left_out, later.reason or self.reason)
+
+
 @dataclass
 class Changes:
     """What becomes final with the next commit, besides `run.state`."""
@@ -67,14 +91,20 @@ class Changes:
     exchanges: dict[str, Spool | None] = field(default_factory=dict)  # None drops one
     notes: dict[str, Any] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)
+    turnouts: dict[tuple[str, str], Turnout] = field(default_factory=dict)  # by client's name and task
 
 
 class Journal:
-    def __init__(self, folder: Path) -> None:
+    """Opens the journal in `folder`, or starts one. `is_expected` says that files beside it show there to be one."""
+
+    def __init__(self, folder: Path, is_expected: bool = False) -> None:
         self.folder = folder
         self.spools = folder / "spools"
         self._seals = folder / "seals"
         self._states = folder / "states"
+        has_files = any(folder.glob("*/*")) or (folder / SECRET).exists()
+        sqlite.check(folder / DATABASE, is_expected=is_expected or has_files, advice=RESTORE)
+        self._count = sqlite.CountFile(folder / DATABASE)
         self._db = sqlite3.connect(folder / DATABASE)
         try:
             self._prepare()
@@ -95,10 +125,28 @@ class Journal:
         for folder in (self.spools, self._states, self._seals, self.folder / CLIENTS, self.folder / VAULTS):
             folder.mkdir(exist_ok=True)
         if version < VERSION:
-            self._db.executescript(f"BEGIN; {''.join(_MIGRATIONS[version:])} PRAGMA user_version = {VERSION}; COMMIT;")
-            files.sync(self.folder, *self.folder.parents[:2])
+            self._migrate(version)
+        sqlite.track(self._db)
+
+    def _migrate(self, version: int) -> None:
+        """An earlier format has few checksums, so they are taken now, once it has been found to make sense."""
+        if sqlite.has_checksum(self._db):  # it is the version's number that has changed
+            raise _damaged(self.folder / DATABASE)
+        self._db.executescript(f"BEGIN; {''.join(_MIGRATIONS[version:])} PRAGMA user_version = {VERSION};")
         if version and not _is_whole(self._db):
             raise _damaged(self.folder / DATABASE)
+        for key, name in self._db.execute("SELECT key, spool FROM exchanges").fetchall():
+            checksum = Spool(self.spools, name).checksum()
+            self._db.execute("UPDATE exchanges SET checksum = ? WHERE key = ?", (checksum, key))
+        sqlite.start_checksum(self._db)
+        self._db.commit()
+        files.sync(self.folder, *self.folder.parents[:2])
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._db:
+            yield
+        self._count.record(self._db)
 
     def close(self) -> None:
         self._db.close()
@@ -108,22 +156,30 @@ class Journal:
         return row and json.loads(row[0])
 
     def record(self, key: str, value: Any) -> None:
-        with self._db:
+        with self._transaction():
             self._db.execute("REPLACE INTO run VALUES (?, ?)", (key, json.dumps(value)))
 
     def secret(self) -> bytes:
         """The run's own key, made when it is first needed."""
         if not (path := self.folder / SECRET).exists():
+            if self.recall(_SECRET_CHECKSUM) is not None:
+                raise _damaged(path)
             files.write_secret(path, os.urandom(32).hex())
-        return path.read_bytes()
+        secret = path.read_bytes()
+        checksum = self.recall(_SECRET_CHECKSUM)
+        if checksum is None:
+            self.record(_SECRET_CHECKSUM, zlib.crc32(secret))
+        elif checksum != zlib.crc32(secret):
+            raise _damaged(path)
+        return secret
 
     def seal(self, key: str, value: Value) -> None:
         """Keep a value, at once, until the next commit."""
         with files.replacing(self._seals / key) as draft:
-            files.write(draft, codec.encode(value), durable=False)
+            files.write(draft, files.with_checksum(codec.encode(value)), durable=False)
 
     def sealed(self, key: str) -> Value:
-        return codec.load(self._seals / key) if (self._seals / key).exists() else None
+        return load_checked(self._seals / key) if (self._seals / key).exists() else None
 
     def unseal(self, key: str) -> None:
         (self._seals / key).unlink(missing_ok=True)
@@ -132,7 +188,7 @@ class Journal:
         return any(self._seals.iterdir())
 
     def charge(self, key: str, loop: int, round: int, charge: Sequence[Any]) -> int:
-        with self._db:
+        with self._transaction():
             self._db.execute("INSERT INTO charges VALUES (NULL, ?, ?, ?, ?)", (key, loop, round, json.dumps(charge)))
         return self.charge_number(key)
 
@@ -147,7 +203,7 @@ class Journal:
         return [json.loads(charge) for (charge,) in rows]
 
     def arrive(self, moment: Moment, staleness: Mapping[int, int]) -> None:
-        with self._db:
+        with self._transaction():
             rows = [(*moment[1:], *arrival) for arrival in staleness.items()]
             self._db.executemany("INSERT INTO arrivals VALUES (NULL, ?, ?, ?, ?, ?)", rows)
 
@@ -164,12 +220,33 @@ class Journal:
     def checkpoints(self) -> dict[int, Checkpoint]:
         return {row[0]: Checkpoint(*row) for row in self._db.execute("SELECT * FROM loops ORDER BY loop")}
 
+    def last_commit(self) -> str:
+        """Names the last commit."""
+        return name_of_last(self.checkpoints())
+
     def lines(self) -> Iterator[str]:
         return (line for (line,) in self._db.execute("SELECT line FROM metrics ORDER BY id"))
 
     def exchange(self, key: str) -> Spool | None:
-        row = self._db.execute("SELECT spool FROM exchanges WHERE key = ?", (key,)).fetchone()
-        return Spool(self.spools, row[0]) if row else None
+        """The spool that was committed under this key, if any."""
+        row = self._db.execute("SELECT spool, checksum FROM exchanges WHERE key = ?", (key,)).fetchone()
+        if row is None:
+            return None
+        spool = Spool(self.spools, row[0])
+        if spool.checksum() != row[1]:
+            raise spool.damaged()
+        return spool
+
+    def turnouts(self) -> Iterator[tuple[str, str, Turnout]]:
+        """Each with its client's name and its task, earliest first. A pair of those may come several times."""
+        query = "SELECT name, task, heard, needed, left_out, reason FROM turnouts ORDER BY loop"
+        for name, task, *fields in (*self._db.execute(query), *(self.recall(_LAST_TURNOUTS) or ())):
+            yield name, task, Turnout(*fields)
+
+    def record_last_turnouts(self, turnouts: Mapping[tuple[str, str], Turnout]) -> None:
+        """Keep those of the code after the last commit, in place of what that code counted when it last ran."""
+        if turnouts or self.recall(_LAST_TURNOUTS):
+            self.record(_LAST_TURNOUTS, [(*key, *astuple(turnout)) for key, turnout in turnouts.items()])
 
     def versions(self, clients: Sequence[int] | None, loop: int) -> dict[int, bytes]:
         """These clients' states as they were at the last commit of `loop`."""
@@ -206,12 +283,12 @@ class Journal:
 
     def commit(self, checkpoint: Checkpoint, changes: Changes) -> list[bytes]:
         """Make a staged round final, and return the client states that it has replaced."""
-        dropped = [self.exchange(key) for key, spool in changes.exchanges.items() if spool is None]
+        dropped: list[tuple[str]] = []
         for spool in filter(None, changes.exchanges.values()):
             spool.keep()
             files.sync(*spool.path.iterdir(), spool.path, self.spools)
         loop, replaced = checkpoint.loop, list(changes.superseded)
-        with self._db:
+        with self._transaction():
             self._db.execute("REPLACE INTO loops VALUES (?, ?, ?, ?, ?)", checkpoint)
             for client, version in changes.versions.items():
                 query = "SELECT version FROM client_states WHERE client = ? AND loop = ?"
@@ -219,30 +296,40 @@ class Journal:
                 self._db.execute("REPLACE INTO client_states VALUES (?, ?, ?)", (client, loop, version))
             for key, kept in changes.exchanges.items():
                 if kept:
-                    self._db.execute("REPLACE INTO exchanges VALUES (?, ?, ?)", (key, loop, kept.path.name))
+                    row = (key, loop, kept.path.name, kept.checksum())
+                    self._db.execute("REPLACE INTO exchanges VALUES (?, ?, ?, ?)", row)
                 else:
+                    dropped += self._db.execute("SELECT spool FROM exchanges WHERE key = ?", (key,))
                     self._db.execute("DELETE FROM exchanges WHERE key = ?", (key,))
             for key, note in changes.notes.items():
                 self._db.execute("REPLACE INTO notes VALUES (?, ?, ?)", (key, loop, json.dumps(note)))
             for line in changes.lines:
                 self._db.execute("INSERT INTO metrics VALUES (NULL, ?, ?)", (loop, line))
-        for spool in filter(None, dropped):
-            shutil.rmtree(spool.path, ignore_errors=True)
+            for (name, task), turnout in changes.turnouts.items():
+                self._add_turnout((name, task, loop), turnout)
+        for (name,) in dropped:
+            shutil.rmtree(self.spools / name, ignore_errors=True)
         for path in (*self._seals.iterdir(), *(self.folder / VAULTS).iterdir()):
             path.unlink()
         return replaced
 
+    def _add_turnout(self, key: tuple[str, str, int], turnout: Turnout) -> None:
+        query = "SELECT heard, needed, left_out, reason FROM turnouts WHERE name = ? AND task = ? AND loop = ?"
+        before = Turnout(*self._db.execute(query, key).fetchone() or ())
+        self._db.execute("REPLACE INTO turnouts VALUES (?, ?, ?, ?, ?, ?, ?)", (*key, *astuple(before + turnout)))
+
     def rewind(self, loop: int) -> None:
         """Drop all that was committed after `loop`."""
-        with self._db:
-            for table in ("loops", "client_states", "exchanges", "metrics", "notes", "arrivals"):
+        with self._transaction():
+            for table in ("loops", "client_states", "exchanges", "metrics", "notes", "arrivals", "turnouts"):
                 self._db.execute(f"DELETE FROM {table} WHERE loop > ?", (loop,))
+            self._db.execute("DELETE FROM run WHERE key = ?", (SAVED_MODEL,))  # its commit's name will come again
             # What is spent stays spent, and what is asked again is charged again.
             self._db.execute("UPDATE charges SET key = NULL, loop = CASE WHEN loop <= ? THEN loop END", (loop,))
 
     def forget_sites(self) -> None:
         """The code has changed, so its loops may have moved."""
-        with self._db:
+        with self._transaction():
             self._db.execute("UPDATE loops SET site = NULL")
 
     def sweep(self) -> None:
@@ -260,12 +347,26 @@ class Journal:
         return self._states / f"{loop}-{'odd' if round % 2 else 'even'}"
 
 
-def _damaged(path: Path) -> UsageError:
-    return UsageError(f"{path} is missing or damaged; restore the run's folder from a copy")
+def name_of_last(checkpoints: Mapping[int, Checkpoint]) -> str:
+    """The name of the latest of these commits, such as "2-15" for round 15 of loop 2."""
+    last = checkpoints[max(checkpoints)] if checkpoints else None
+    return f"{last.loop}-{last.round}" if last else "0-0"
+
+
+def load_checked(path: Path) -> Value:
+    """Read a value that was written with a checksum, or by format 2 without one."""
+    try:
+        return codec.decode(files.verified(np.fromfile(path, np.uint8).data, path, may_lack=True))
+    except (FileNotFoundError, Damaged, codec.Undecodable):
+        raise _damaged(path) from None
+
+
+def _damaged(path: Path) -> Damaged:
+    return Damaged(f"{path} is missing or damaged; {RESTORE}")
 
 
 def _is_whole(db: sqlite3.Connection) -> bool:
-    """Damage is told before a run goes on, and not by whichever round comes upon it."""
+    """Whether the tables are the ones that they should be, and hold what they should."""
     with closing(sqlite3.connect(":memory:")) as new, suppress(ValueError, TypeError):
         new.executescript("".join(_MIGRATIONS))
         for (table,) in new.execute("SELECT name FROM sqlite_master WHERE type = 'table'"):
@@ -278,7 +379,7 @@ def _is_whole(db: sqlite3.Connection) -> bool:
         for table, column in (("run", "value"), ("metrics", "line"), ("notes", "value"), ("charges", "charge")):
             for (text,) in db.execute(f"SELECT {column} FROM {table}"):
                 json.loads(text)
-        return bool(db.execute("PRAGMA integrity_check(1)").fetchall() == [("ok",)])
+        return True
     return False
 
 

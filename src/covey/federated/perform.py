@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from covey.core.errors import UsageError, sample
+from covey.core.errors import Damaged, UsageError, sample
 from covey.core.files import DiskError
 from covey.core.tracebacks import users_traceback
 from covey.core.values import Value
@@ -69,7 +69,7 @@ class Stage:
         except Refused as refusal:
             return Reply(member.client, str(refusal), is_fatal=isinstance(refusal, StopRun)), None
         except BaseException as error:
-            if isinstance(error, (*self.passes, StateLost, DiskError)):
+            if isinstance(error, (*self.passes, StateLost, DiskError, Damaged)):
                 raise
             return Reply(member.client, *self.describe(error)), None
 

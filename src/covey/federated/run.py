@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from covey.core import checks
-from covey.core.errors import UsageError
+from covey.core.errors import Damaged, UsageError
+from covey.core.files import DiskError
 from covey.core.tracebacks import call_site
 from covey.core.values import UnsupportedValue, Value, jsonable, plain
 from covey.federated.aggregate.sums import Mean
 from covey.federated.asking import Asker
+from covey.federated.called import StateLost
 from covey.federated.compression import Compression
 from covey.federated.eligibility import Eligibility
 from covey.federated.fleet import Fleet
@@ -150,7 +153,7 @@ class Run:
         self._timeline.settle()
         options = (secure, privacy, compress, max_weight, relative, eligible, over_selection)
         request = Request(call, clients, fraction, min_clients, deadline, like, aggregate, *options)
-        return self._gatherer.gather(request, self._next_moment())
+        return self._exchange(self._gatherer.gather, request)
 
     def stream(
         self, call: Call, *, concurrency: int, max_staleness: int = 20, discount: float = 0.5, **options: Any
@@ -172,7 +175,18 @@ class Run:
         defaults = dict(Run.gather.__kwdefaults__ or {})
         if unknown := sorted(options.keys() - defaults.keys()):
             raise UsageError(f"stream() has no option {unknown[0]!r}")
-        return self._gatherer.stream(Request(call, **defaults | options), self._next_moment(), pace)
+        return self._exchange(partial(self._gatherer.stream, pace=pace), Request(call, **defaults | options))
+
+    def _exchange(self, carry_out: Callable[[Request, Moment], Gathered], request: Request) -> Gathered:
+        """What cuts an exchange short from outside must not pass for a `break`, if the app catches it."""
+        try:
+            return carry_out(request, self._next_moment())
+        except KeyboardInterrupt:
+            self._timeline.interrupt()
+            raise
+        except (DiskError, Damaged, StateLost) as error:
+            self._timeline.fail(error)
+            raise
 
     def _next_moment(self) -> Moment:
         moment, self._moment = self._moment, self._moment._replace(call=self._moment.call + 1)

@@ -1,28 +1,38 @@
 """Taking an app from its folder to its model, on any fleet."""
 
 import json
+import logging
 import shutil
-from collections.abc import Iterator, Mapping
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from covey.core.arrays import Arrays
-from covey.core.errors import CoveyError, UsageError
+from covey.core.errors import CoveyError, UsageError, sample
+from covey.federated import participation
 from covey.federated.aggregate.fold import GROUPING
 from covey.federated.app import App
 from covey.federated.attendance import is_timeline
+from covey.federated.data_files import DATA_FILES, DataFiles
 from covey.federated.fleet import Fleet
 from covey.federated.folder import RunFolder, as_model, claim, writing
 from covey.federated.identity import Identity, differences
 from covey.federated.intake import OpenFleet
+from covey.federated.interrupts import noticing_interrupts
+from covey.federated.journal import SAVED_MODEL
 from covey.federated.perform import describe_failure
 from covey.federated.privacy.ledger import RELEASED
 from covey.federated.report import Report, is_report
 from covey.federated.run import Run
 from covey.federated.timeline import Progress, Timeline
-from covey.protocol.states import METRICS, REPORT, TIMELINE
+from covey.protocol.states import METRICS, REPORT, TIMELINE, new_id
+
+logger = logging.getLogger("covey")
+
+EARLIER_IDENTITIES = "earlier identities"  # in the journal, each with the count of rounds `until` which it held
 
 
 @dataclass(frozen=True)
@@ -36,26 +46,44 @@ class Outcome:
 
 
 @contextmanager
-def open_run(out: Path, identity: Identity, *, resume: bool, force: bool) -> Iterator[RunFolder]:
-    """Claim the folder for a new run, or for the rest of the run that it holds."""
+def open_run(
+    out: Path,
+    identity: Identity,
+    *,
+    resume: bool,
+    force: bool,
+    restart: bool = False,
+    site_configs: Iterable[Mapping[str, Any]] = (),
+) -> Iterator[RunFolder]:
+    """Claim the folder for a new run, or for the rest of the run that it holds.
+
+    `force` is the user's word to go on whatever has changed. `restart` is for a job that resumes by itself: its code
+    and settings are known to be the same, though a default such as the time of day may look different.
+    """
     with claim(out, resume) as folder:
         journal = folder.journal
+        old = journal.recall("identity")
+        last_commit = journal.last_commit()
+        as_found = {key: journal.recall(key) for key in ("identity", EARLIER_IDENTITIES, DATA_FILES)}
+        data = DataFiles(journal, [identity["settings"], *site_configs])
         with writing(folder.path):
-            rounds = [checkpoint.round for checkpoint in journal.checkpoints().values()]
-            if (old := journal.recall("identity")) is None:
+            if old is None:
                 journal.record("grouping", GROUPING)
-            elif changes := differences(old, identity, max(rounds, default=0)):
-                if not force:
-                    raise UsageError(
-                        f"{folder.path} holds a different run: {'; '.join(changes)}. "
-                        "Add --force to go on from its last round anyway, or choose another --out"
-                    )
-                journal.forget_sites()
-            journal.record("identity", identity)
+                journal.record("identity", identity)
+            else:
+                _take_over(folder, old, identity, data.changed(), force, restart)
+            data.record()
             journal.sweep()
-        folder.rewrite_metrics()
+        folder.is_forced, folder.before_commit = force, data.drop_outputs
+        # A finished run's has more lines than the journal, which must outlast a resume that is refused later on.
+        if not ((folder.path / METRICS).exists() and folder.has_model_of_last_commit()):
+            folder.rewrite_metrics()
         try:
-            yield folder
+            try:
+                yield folder
+            finally:
+                with suppress(OSError, sqlite3.Error):
+                    data.drop_outputs(at_once=True)
         except Exception:
             # With nothing to keep, do not stand in the way of the same command after a fix. Privacy spent is kept.
             if old is None and not journal.checkpoints() and not journal.recall(RELEASED):
@@ -63,13 +91,44 @@ def open_run(out: Path, identity: Identity, *, resume: bool, force: bool) -> Ite
                 for path, is_ours in ((folder.path / TIMELINE, is_timeline), (folder.path / REPORT, is_report)):
                     if is_ours(path):
                         path.unlink()
-                shutil.rmtree(journal.folder, ignore_errors=True)
+                # In one step, since a part of a journal would look like a damaged one.
+                shutil.rmtree(journal.folder.rename(folder.path / f".removed-{new_id()}"), ignore_errors=True)
                 with suppress(OSError):
                     folder.path.rmdir()
+            elif force and old is not None and journal.last_commit() == last_commit:
+                with suppress(OSError, sqlite3.Error):  # no round has run with the changes, so the run is as it was
+                    for key, value in as_found.items():
+                        journal.record(key, value)
             raise
         finally:
             with suppress(OSError):
                 journal.sweep()
+
+
+def _take_over(
+    folder: RunFolder, old: Identity, new: Identity, changed_data: list[str], force: bool, restart: bool
+) -> None:
+    """Refuse to go on with a different run, or else record how it has been changed."""
+    journal = folder.journal
+    rounds = [checkpoint.round for checkpoint in journal.checkpoints().values()]
+    changes = differences(old, new, max(rounds, default=0))
+    objections = [] if restart else list(changes)
+    if changed_data and rounds:
+        objections.append(f"the data has changed: {sample(changed_data)}")
+    if objections and not force:
+        raise UsageError(
+            f"{folder.path} holds a different run: {'; '.join(objections)}. "
+            "Add --force to go on from its last round anyway, or choose another --out"
+        )
+    if changes:
+        journal.forget_sites()
+    if objections and rounds:
+        earlier = journal.recall(EARLIER_IDENTITIES) or []
+        if not earlier or earlier[-1]["until"] != sum(rounds):  # or else no round has run under `old`
+            journal.record(EARLIER_IDENTITIES, [*earlier, {"identity": old, "until": sum(rounds)}])
+    if force or old != new or journal.recall(SAVED_MODEL) is None:
+        folder.adopt_model()
+    journal.record("identity", new)
 
 
 def lead(
@@ -102,13 +161,31 @@ def _call_server(
     run = Run(fleet, folder, timeline, seed, folder.journal.recall("grouping"))
     try:
         try:
-            returned = app._server_function()(run, **settings)
+            with noticing_interrupts(timeline.interrupt):
+                returned = app._server_function()(run, **settings)
         except SystemExit as stop:
             raise CoveyError(stop.code if isinstance(stop.code, str) else f"the app called exit({stop.code})") from None
         timeline.finish()
     finally:
         timeline.abandon()
-    model = None if returned is None else as_model(returned)
-    if model is not None:
-        folder.save_model(model)
+    model = None if returned is None else _save_result(folder, as_model(returned), timeline)
+    if timeline.interrupted:
+        logger.warning("interrupted; the same command with --resume goes on from the last committed round")
+    else:
+        participation.check_sites(folder.journal)
     return model
+
+
+def _save_result(folder: RunFolder, model: Arrays, timeline: Timeline) -> Arrays:
+    """A finished run that is resumed with nothing changed keeps its model: no round has made a better one."""
+    saved = folder.saved_model()
+    if not (saved and saved.is_result and timeline.loop):
+        folder.save_model(model, is_result=not timeline.interrupted)
+        return model
+    kept = folder.load_model()
+    if kept.keys() != model.keys() or any(kept[name].tobytes() != model[name].tobytes() for name in kept):
+        logger.warning(
+            "the server function has returned another model than when this run finished, though no round has run "
+            "since. The finished run's stays; --force would replace it"
+        )
+    return kept

@@ -27,6 +27,10 @@ class Roster(Sequence[str]):
     def config(self, index: int) -> Mapping[str, Any]:
         return {}
 
+    def configs(self) -> Iterable[Mapping[str, Any]]:
+        """The settings of all sites that have any."""
+        return ()
+
     def describe(self) -> str:
         """What a resumed run has to match."""
         return str(self._count)
@@ -68,6 +72,8 @@ class Roster(Sequence[str]):
 class Sites(Roster):
     """Numbered in name order, as nodes are, so that the order of a file changes nothing."""
 
+    are_fixed = True  # the run was started with just these, so its result is meant to be theirs
+
     def __init__(self, configs: Mapping[str, Mapping[str, Any]], in_name_order: bool = True) -> None:
         super().__init__(len(configs))
         for name, config in configs.items():
@@ -80,6 +86,9 @@ class Sites(Roster):
 
     def config(self, index: int) -> Mapping[str, Any]:
         return self._configs[self._names[index]]
+
+    def configs(self) -> Iterable[Mapping[str, Any]]:
+        return self._configs.values()
 
     def describe(self) -> str:
         text = json.dumps(self._configs, sort_keys=True, default=str)
@@ -94,6 +103,8 @@ class Sites(Roster):
 
 class Newcomers(Sites):
     """Numbered as they come."""
+
+    are_fixed = False
 
     def __init__(self) -> None:
         super().__init__({})

@@ -3,10 +3,12 @@
 import os
 import shutil
 import weakref
+import zlib
+from contextlib import suppress
 from pathlib import Path
 
 from covey.core import codec, files
-from covey.core.errors import UsageError
+from covey.core.errors import Damaged
 from covey.core.values import Value
 
 
@@ -25,8 +27,16 @@ class Spool:
         except (OSError, codec.Undecodable):
             raise self.damaged() from None
 
-    def damaged(self) -> UsageError:
-        return UsageError(f"{self.path} is missing or damaged; restore the run's folder from a copy")
+    def checksum(self) -> int:
+        """The CRC-32 of its files and their names."""
+        crc = 0
+        with suppress(FileNotFoundError):
+            for path in sorted(self.path.iterdir()):
+                crc = files.crc32(path, zlib.crc32(os.fsencode(path.name), crc))
+        return crc
+
+    def damaged(self) -> Damaged:
+        return Damaged(f"{self.path} is missing or damaged; restore the run's folder from a copy")
 
     def keep(self) -> None:
         self._deletion.detach()

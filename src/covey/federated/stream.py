@@ -57,6 +57,11 @@ class Stream(ABC):
         """The clients that are known to be at work."""
         return ()
 
+    @property
+    def overtaken(self) -> Collection[int]:
+        """Those of them whose task is older than one that has come back."""
+        return ()
+
     @abstractmethod
     def close(self) -> None:
         """The loop has ended."""

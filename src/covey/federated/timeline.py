@@ -16,7 +16,7 @@ from covey.core.errors import CoveyError, UsageError
 from covey.federated.fleet import Fleet
 from covey.federated.folder import RunFolder, writing
 from covey.federated.intake import OpenFleet
-from covey.federated.journal import Changes, Checkpoint
+from covey.federated.journal import Changes, Checkpoint, Turnout, name_of_last
 from covey.federated.spool import Spool
 from covey.federated.state import State, States
 
@@ -60,12 +60,13 @@ class Timeline:
         self._changes = Changes()
         self._left: _LeftRound | None = None
         self._callers_exception = sys.exception()
+        self._failure: CoveyError | None = None
+        self.interrupted = False  # by Ctrl-C, which the app may have caught. Nothing commits after that
 
     @property
     def epoch(self) -> str:
         """Names the last commit."""
-        last = self._checkpoints[max(self._checkpoints)] if self._checkpoints else None
-        return f"{last.loop}-{last.round}" if last else "0-0"
+        return name_of_last(self._checkpoints)
 
     @property
     def turn(self) -> int:
@@ -86,6 +87,25 @@ class Timeline:
     def rounds(self, total: int, site: str, may_play: Callable[[int, int], bool]) -> Generator[int, None, None]:
         """The loop ends before a round for which `may_play(loop, round)` is false."""
         self._refuse_inside_round("run.rounds()")
+        try:
+            if not self.interrupted:
+                yield from self._rounds(total, site, may_play)
+        except CoveyError as error:
+            self.fail(error)
+            raise
+        finally:
+            if self.interrupted and self.round:
+                self._roll_back()
+
+    def interrupt(self) -> None:
+        """Ctrl-C has come, perhaps in the middle of a round."""
+        self.interrupted = True
+
+    def fail(self, error: CoveyError) -> None:
+        """The run cannot go on, even if the app catches this error."""
+        self._failure = self._failure or error
+
+    def _rounds(self, total: int, site: str, may_play: Callable[[int, int], bool]) -> Generator[int, None, None]:
         self._commit_left()
         self._end_line()
         self.loop += 1
@@ -100,9 +120,11 @@ class Timeline:
             try:
                 yield self.round
             except GeneratorExit:
-                if self.round and self.loop == loop:
+                if self.round and self.loop == loop and not self.interrupted:
                     self._leave()
                 raise
+            if self.interrupted:  # and the app has caught that inside the round
+                return
             self._end_line()
             changes, self._changes = self._changes, Changes()
             try:
@@ -118,10 +140,14 @@ class Timeline:
 
     def finish(self) -> None:
         """The function has returned. What it did after its last round is not committed: a resume redoes it."""
+        if self.interrupted and self.round:
+            self._roll_back()
         if self.round:  # something still holds the loop's iterator
             self._leave()
         self._commit_left()
         self._end_line()
+        with writing(self._folder.path):
+            self._journal.record_last_turnouts(self._changes.turnouts)
         self._folder.append_metrics(self._changes.lines)
 
     def abandon(self) -> None:
@@ -145,6 +171,11 @@ class Timeline:
 
     def remember(self, key: str, spool: Spool | None) -> None:
         self._changes.exchanges[key] = spool
+
+    def add_turnout(self, name: str, task: str, turnout: Turnout) -> None:
+        """Count how a client has fared in an exchange."""
+        turnouts = self._changes.turnouts
+        turnouts[name, task] = turnouts.get((name, task), Turnout()) + turnout
 
     def note(self, key: str, value: Any) -> None:
         """Keep something of Covey's own, in JSON, as `run.state` keeps the app's."""
@@ -170,6 +201,11 @@ class Timeline:
                 f"loop {self.loop} of the resumed run is not the one that was committed. The server function "
                 "must reach its run.rounds() loops in the same order each time; finished ones are skipped for it"
             )
+        if checkpoint.round > total:
+            raise UsageError(
+                f"{self._folder.path} holds {checkpoint.round} rounds, and a run cannot go back to round {total}, "
+                "whose state is gone. Ask for at least as many, or start a new run with another --out"
+            )
         self._fleet.forget(self._changes.versions.values())
         self._changes = Changes()
         self._states.begin_loop(self._journal.states(checkpoint))
@@ -189,6 +225,12 @@ class Timeline:
             self._folder.rewrite_metrics()
         return checkpoint.round
 
+    def _roll_back(self) -> None:
+        """Give up the round under way, and put the state back as the last whole round left it."""
+        self._changes, self.metrics, self.round = Changes(), {}, 0
+        if checkpoint := self._checkpoints.get(self.loop):
+            self._states.begin_loop(self._journal.states(checkpoint))
+
     def _leave(self) -> None:
         # Staged now, before the code after the loop can change the state: a resume runs that code again.
         self._end_line()
@@ -200,6 +242,8 @@ class Timeline:
         self.round = 0
 
     def _commit_left(self) -> None:
+        if self._failure:
+            raise self._failure
         if self._left:
             staged, changes = self._left
             if isinstance(staged, CoveyError):
@@ -213,7 +257,11 @@ class Timeline:
         return Checkpoint(self.loop, self.round, left_early, self._site, checksum)
 
     def _commit(self, checkpoint: Checkpoint, changes: Changes) -> None:
+        if self._failure:
+            raise self._failure
+        self._folder.prepare_metrics()
         with writing(self._folder.path):
+            self._folder.before_commit()
             self._fleet.forget(self._journal.commit(checkpoint, changes))
         self._checkpoints[checkpoint.loop] = checkpoint
         self._folder.append_metrics(changes.lines)

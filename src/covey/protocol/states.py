@@ -14,6 +14,7 @@ JOURNAL = "journal"
 SIGNS_OF_A_RUN = (MODEL, METRICS, JOURNAL)
 TIMELINE = "timeline.jsonl"
 REPORT = "report.html"
+REPLACED = "replaced"  # the models that resuming has replaced
 # What a custom job leaves.
 MODEL_FOLDER, CHECKPOINTS, TENSORBOARD, DATA = OUTPUT_FOLDERS = ("model", "checkpoints", "logs", "data")
 PULLED_MARK = ".covey-job"  # in a folder of outputs, with the id of the job that they came from

@@ -87,8 +87,7 @@ def _lead(lease: _Lease, entry: Path, out: Path, blobs: Blobs) -> None:
     values = settings.resolve(app._server_function(), spec["settings"])
     count = spec["clients"] if isinstance(spec["clients"], int) else len(set(spec["clients"]))
     identity = identify(app, {"clients": str(count), "seed": spec["seed"], "threads": spec["threads"]}, values)
-    # Forced, since a job's bundle and settings cannot change, but a default such as the time of day can.
-    with open_run(out, identity, resume=True, force=True) as folder:
+    with open_run(out, identity, resume=True, force=False, restart=True) as folder:
         nodes = Sites({name: {} for name in job["nodes"]}, in_name_order=False)
         is_closed = not isinstance(spec["clients"], int)
         fleet = NodeFleet(lease.call, nodes, blobs) if nodes else DeviceFleet(lease.call, count, is_closed, blobs)

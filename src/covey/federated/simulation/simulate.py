@@ -66,7 +66,8 @@ class Simulation:
 
         with ExitStack() as stack:
             out = self.out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="covey-")))
-            folder = stack.enter_context(open_run(out, identity, resume=self.resume, force=self.force))
+            opening = open_run(out, identity, resume=self.resume, force=self.force, site_configs=self.roster.configs())
+            folder = stack.enter_context(opening)
             _sweep_states(folder.journal)
             stack.callback(_sweep_states, folder.journal)
             workforce: Workforce

@@ -8,7 +8,7 @@ from pathlib import Path
 from covey.core import codec, files
 from covey.core.values import Value
 from covey.federated.folder import writing
-from covey.federated.journal import CLIENTS, SECRET, VAULTS
+from covey.federated.journal import CLIENTS, SECRET, VAULTS, load_checked
 
 _INLINE, _FILED = b"=", b"@"
 _INLINE_BYTES = 4096
@@ -29,14 +29,14 @@ class ClientStore:
             return {}
         if version.startswith(_INLINE):
             return codec.decode(bytearray(version[1:]))
-        return codec.load(self._path(version))
+        return load_checked(self._path(version))
 
     def save(self, state: Value) -> bytes:
         chunks = codec.encode(state)
         if sum(map(len, chunks)) <= _INLINE_BYTES:
             return b"".join((_INLINE, *chunks))
         version = _FILED + os.urandom(12).hex().encode()
-        files.write(self._path(version), chunks, durable=True)
+        files.write(self._path(version), files.with_checksum(chunks), durable=True)
         return version
 
     def forget(self, versions: Iterable[bytes]) -> None:
@@ -54,7 +54,7 @@ class ClientStore:
 
     def withdraw(self, client: int, name: str) -> Value:
         path = self._journal / VAULTS / f"{client}-{name}"
-        return codec.view(path) if path.exists() else None
+        return load_checked(path) if path.exists() else None
 
     def deposit(self, client: int, name: str, value: Value) -> None:
         """Whole or not at all, but not synced: a simulated client has nothing to hide from its own machine."""
@@ -63,7 +63,8 @@ class ClientStore:
             if value is None:
                 path.unlink(missing_ok=True)
             else:
-                files.write(draft := path.with_suffix(".draft"), codec.encode(value), durable=False)
+                draft = path.with_suffix(".draft")
+                files.write(draft, files.with_checksum(codec.encode(value)), durable=False)
                 draft.replace(path)
 
     def secret(self, client: int) -> bytes:

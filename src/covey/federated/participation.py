@@ -1,0 +1,117 @@
+"""Which clients were left out of a run's exchanges, and which named sites had no part in its result.
+
+The counts commit with the rounds, so they are the same after a resume. Nothing is counted under central privacy,
+where nothing may show who was asked.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from covey.core.errors import CoveyError, counted, sample
+from covey.core.terminal import clipped
+from covey.federated.journal import Journal, Turnout
+from covey.federated.sites import Sites
+from covey.federated.timeline import Timeline
+
+# A site's turnout is kept for each task that sends values in rounds, since a site that is only ever heard in
+# evaluation has no part in the model. All other exchanges count under one of these two, which no task can be called.
+OUTSIDE_ROUNDS = ""
+ONLY_METRICS = "(metrics)"
+_REASON_CHARACTERS = 300
+
+
+class LeftOut(NamedTuple):
+    """A client that was left out of some exchanges, how often, and why the last time."""
+
+    name: str
+    times: int
+    reason: str
+
+
+class SitesMissing(CoveyError):
+    """The run has ended, but named sites that it asked have had no part in it."""
+
+
+class Participation:
+    """Counts the outcomes of a run's exchanges."""
+
+    def __init__(self, timeline: Timeline, names: Sequence[str]) -> None:
+        self._timeline = timeline
+        self._names = names
+        self._are_named = isinstance(names, Sites) and names.are_fixed
+        # Those that this loop has recorded as heard, so that a round in which all goes well writes nothing.
+        self._heard: defaultdict[tuple[int, str], set[int]] = defaultdict(set)
+
+    def count(
+        self, accepted: Iterable[int], failures: Mapping[int, str], *, task: str = OUTSIDE_ROUNDS, excused: bool = False
+    ) -> None:
+        """Count one exchange. `excused` says that the app has allowed it to go without some of its clients."""
+        if self._are_named:
+            heard = self._heard[self._timeline.loop, task]
+            for client in set(accepted) - heard:
+                heard.add(client)
+                self._add(client, task, Turnout(heard=True))
+        for client, reason in failures.items():
+            is_needed = self._are_named and not excused
+            self._add(client, task, Turnout(needed=is_needed, left_out=1, reason=clipped(reason, _REASON_CHARACTERS)))
+
+    def expect(self, clients: Iterable[int], task: str) -> None:
+        """These clients are still at work in a stream, though tasks that began after theirs have come back."""
+        if self._are_named:
+            for client in set(clients) - self._heard[self._timeline.loop, task]:
+                self._add(client, task, Turnout(needed=True))
+
+    def _add(self, client: int, task: str, turnout: Turnout) -> None:
+        self._timeline.add_turnout(self._names[client], task, turnout)
+
+
+def left_out(journal: Journal) -> list[LeftOut]:
+    """Every client that was left out of an exchange, with those that were left out most often first."""
+    totals: defaultdict[str, Turnout] = defaultdict(Turnout)
+    for name, _, turnout in journal.turnouts():
+        totals[name] += turnout
+    found = [LeftOut(name, total.left_out, total.reason or "") for name, total in totals.items() if total.left_out]
+    return sorted(found, key=lambda client: (-client.times, client.name))
+
+
+def describe(clients: Sequence[LeftOut]) -> str:
+    """One line for a summary, such as "west (12 times), north (1 time)"."""
+    return sample([f"{client.name} ({counted(client.times, 'time')})" for client in clients], 20)
+
+
+def check_sites(journal: Journal) -> None:
+    """Raise `SitesMissing` if a named site was asked, and has had no part although the app did not allow that."""
+    by_site: defaultdict[str, defaultdict[str, Turnout]] = defaultdict(lambda: defaultdict(Turnout))
+    for name, task, turnout in journal.turnouts():
+        by_site[name][task] += turnout
+    missing = [
+        f"{name} ({_explain(turnout)})"
+        for name, tasks in sorted(by_site.items())
+        if (turnout := _never_heard(tasks)) is not None
+    ]
+    if missing:
+        raise SitesMissing(
+            f"the run has ended without any part from {sample(missing)}. Its results are kept. Mend that and run "
+            "it anew, or let the app do without some sites by giving min_clients="
+        )
+
+
+def _never_heard(tasks: Mapping[str, Turnout]) -> Turnout | None:
+    heard = {task for task, turnout in tasks.items() if turnout.heard}
+    for task, turnout in tasks.items():
+        if task == OUTSIDE_ROUNDS:
+            has_part = bool(heard)
+        elif task == ONLY_METRICS:
+            has_part = bool(heard - {OUTSIDE_ROUNDS})
+        else:
+            has_part = turnout.heard
+        if turnout.needed and not has_part:
+            return turnout
+    return None
+
+
+def _explain(turnout: Turnout) -> str:
+    if not turnout.left_out:
+        return "it was still at work on its first task"
+    return f"left out {counted(turnout.left_out, 'time')}: it {turnout.reason}"

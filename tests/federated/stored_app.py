@@ -1,4 +1,4 @@
-"""The app behind tests/stored/run-2. Its second round has flights, a note of each kind, charges and seals."""
+"""The app behind tests/stored/run-2 and run-3. Its second round has flights, a note of each kind, charges and seals."""
 
 import os
 

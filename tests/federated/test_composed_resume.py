@@ -59,11 +59,12 @@ def test_a_crash_at_every_write_to_the_journal_changes_no_byte(tmp_path, monkeyp
     assert not [*(journal / "seals").iterdir(), *(journal / "vaults").iterdir()]
 
 
-def test_a_stored_run_of_format_2_goes_on(tmp_path):
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_run_goes_on(tmp_path, version):
     """The folder is what `stored_app` left when it crashed in a private round. Never make it anew."""
     from tests.federated import stored_app
 
-    out = shutil.copytree(Path(__file__).parents[1] / "stored/run-2", tmp_path / "stored")
+    out = shutil.copytree(Path(__file__).parents[1] / f"stored/run-{version}", tmp_path / "stored")
     options = {"clients": 4, "workers": 0, "clock": CLOCK}
     found, expected = stored_app.app.run(out=out, resume=True, force=True, **options), stored_app.app.run(**options)
     np.testing.assert_allclose(found.model["w"], expected.model["w"], rtol=1e-9)

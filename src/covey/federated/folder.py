@@ -24,12 +24,17 @@ from covey.protocol.states import JOURNAL, METRICS, MODEL, REPLACED, SIGNS_OF_A_
 logger = logging.getLogger("covey")
 
 
+class ResumeRefused(UsageError):
+    """Going on would not give the result of an unbroken run. Nothing of the run has been overwritten."""
+
+
 class SavedModel(NamedTuple):
     """What the journal knows of model.safetensors."""
 
     commit: str  # the run's last when the model was written
     checksum: int
     is_result: bool  # the server function returned it after all its rounds, and the run has not been changed since
+    is_interim: bool  # it was taken from the state of a run that stopped early
 
 
 class RunFolder:
@@ -74,27 +79,31 @@ class RunFolder:
         """Record the model that is there, as one that the server function may yet replace."""
         with writing(self.path):
             if self.journal.recall(SAVED_MODEL) is None and (self.path / MODEL).is_file():
-                self._record_model(is_result=False)
+                self._record_model(is_result=False, is_interim=False)
             elif saved := self.saved_model():
                 self.journal.record(SAVED_MODEL, saved._replace(is_result=False))
 
-    def save_model(self, model: Arrays, is_result: bool = False) -> None:
-        """Write model.safetensors. Another model that is there already moves to `replaced/`."""
-        path = self.path / MODEL
+    def save_model(self, model: Arrays, *, is_result: bool = False, interim: bool = False) -> None:
+        """Write model.safetensors. Another model that is there already moves to `replaced/`.
+
+        Only an `interim` model gives way to the next one unkept, so that a run may be stopped any number of times.
+        """
+        path, record = self.path / MODEL, self.journal.recall(SAVED_MODEL)
+        gives_way = interim and record and SavedModel(*record).is_interim
         with writing(self.path):
             with files.replacing(path) as draft:
                 _write_model(model, draft, path)
                 draft.chmod((self.path / METRICS).stat().st_mode)  # safetensors ignores the umask
-                if path.is_file() and not filecmp.cmp(path, draft, shallow=False):
+                if path.is_file() and not gives_way and not filecmp.cmp(path, draft, shallow=False):
                     self._keep_replaced(path)
-            self._record_model(is_result)
+            self._record_model(is_result, interim)
 
     def load_model(self) -> Arrays:
         """Read model.safetensors."""
         return safetensors.numpy.load_file(self.path / MODEL)
 
-    def _record_model(self, is_result: bool) -> None:
-        saved = SavedModel(self.journal.last_commit(), files.crc32(self.path / MODEL), is_result)
+    def _record_model(self, is_result: bool, is_interim: bool) -> None:
+        saved = SavedModel(self.journal.last_commit(), files.crc32(self.path / MODEL), is_result, is_interim)
         self.journal.record(SAVED_MODEL, saved)
 
     def _keep_replaced(self, path: Path) -> None:

@@ -26,6 +26,7 @@ from covey.federated.spool import Spool
 
 DATABASE, CLIENTS, VAULTS, SECRET = "journal.db", "clients", "vaults", "secret.key"
 SAVED_MODEL = "saved model"  # the key of what is known of model.safetensors
+FORCED = "forced"  # the key of how often the user has forced a resume
 RESTORE = "restore the run's folder from a copy"
 _SECRET_CHECKSUM, _LAST_TURNOUTS = "secret's checksum", "turnouts after the last commit"
 # Each takes a journal from one format to the next.

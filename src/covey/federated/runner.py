@@ -11,18 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from covey.core.arrays import Arrays
-from covey.core.errors import CoveyError, UsageError, sample
+from covey.core.errors import CoveyError, sample
 from covey.federated import participation
 from covey.federated.aggregate.fold import GROUPING
 from covey.federated.app import App
 from covey.federated.attendance import is_timeline
 from covey.federated.data_files import DATA_FILES, DataFiles
 from covey.federated.fleet import Fleet
-from covey.federated.folder import RunFolder, as_model, claim, writing
+from covey.federated.folder import ResumeRefused, RunFolder, as_model, claim, writing
 from covey.federated.identity import Identity, differences
 from covey.federated.intake import OpenFleet
 from covey.federated.interrupts import noticing_interrupts
-from covey.federated.journal import SAVED_MODEL
+from covey.federated.journal import FORCED, SAVED_MODEL
 from covey.federated.perform import describe_failure
 from covey.federated.privacy.ledger import RELEASED
 from covey.federated.report import Report, is_report
@@ -64,7 +64,7 @@ def open_run(
         journal = folder.journal
         old = journal.recall("identity")
         last_commit = journal.last_commit()
-        as_found = {key: journal.recall(key) for key in ("identity", EARLIER_IDENTITIES, DATA_FILES)}
+        as_found = {key: journal.recall(key) for key in ("identity", EARLIER_IDENTITIES, DATA_FILES, FORCED)}
         data = DataFiles(journal, [identity["settings"], *site_configs])
         with writing(folder.path):
             if old is None:
@@ -116,10 +116,12 @@ def _take_over(
     if changed_data and rounds:
         objections.append(f"the data has changed: {sample(changed_data)}")
     if objections and not force:
-        raise UsageError(
+        raise ResumeRefused(
             f"{folder.path} holds a different run: {'; '.join(objections)}. "
             "Add --force to go on from its last round anyway, or choose another --out"
         )
+    if force:
+        journal.record(FORCED, (journal.recall(FORCED) or 0) + 1)
     if changes:
         journal.forget_sites()
     if objections and rounds:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 from covey.core import values
 from covey.core.errors import CoveyError, UsageError
 from covey.federated.fleet import Fleet
-from covey.federated.folder import RunFolder, writing
+from covey.federated.folder import ResumeRefused, RunFolder, writing
 from covey.federated.intake import OpenFleet
 from covey.federated.journal import Changes, Checkpoint, Turnout, name_of_last
 from covey.federated.spool import Spool
@@ -197,12 +197,12 @@ class Timeline:
                 self._commit(self._stage(left_early=False), changes)
             return 0
         if checkpoint.site not in (None, self._site):
-            raise UsageError(
+            raise ResumeRefused(
                 f"loop {self.loop} of the resumed run is not the one that was committed. The server function "
                 "must reach its run.rounds() loops in the same order each time; finished ones are skipped for it"
             )
         if checkpoint.round > total:
-            raise UsageError(
+            raise ResumeRefused(
                 f"{self._folder.path} holds {checkpoint.round} rounds, and a run cannot go back to round {total}, "
                 "whose state is gone. Ask for at least as many, or start a new run with another --out"
             )

@@ -18,7 +18,7 @@ from covey.federated.attendance import Disclosure
 from covey.federated.cohort import Cohort
 from covey.federated.eligibility import check_supply
 from covey.federated.flights import ClosedStream
-from covey.federated.folder import writing
+from covey.federated.folder import ResumeRefused, writing
 from covey.federated.intake import Intake, OpenFleet
 from covey.federated.moment import Moment
 from covey.federated.open_stream import OpenStream
@@ -92,6 +92,8 @@ class Gatherer:
         request.check_for_stream()
         if not moment.round:
             raise UsageError("stream() goes inside a run.rounds() loop, since its tasks outlast the round")
+        if (guard := self._asker.timeline.guard) and guard.is_replaying:
+            raise ResumeRefused(f"{moment} was played again to resume the run, and has streamed more than it did then")
         fleet = self._asker.fleet
         named = cohort.named(fleet.names, request.clients) if isinstance(request.clients, Iterable) else None
         pool, count = named or range(len(fleet.names)), None if named else request.clients

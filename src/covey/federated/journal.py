@@ -275,6 +275,10 @@ class Journal:
             linux.start_writeback(fd)
             return _checksum(chunks)  # while the disk works
 
+    def is_staged_as(self, checkpoint: Checkpoint, states: Value) -> bool:
+        """Whether these are the states that were committed."""
+        return _checksum(codec.encode(states)) == checkpoint.checksum
+
     def states(self, checkpoint: Checkpoint) -> Value:
         path = self._states_path(checkpoint.loop, checkpoint.round)
         data = np.fromfile(path, np.uint8).data if path.exists() else None

@@ -1,7 +1,7 @@
 """Keeping the outcome of an exchange, so that a resumed run need not ask the clients again."""
 
 from covey.core.errors import UsageError
-from covey.core.values import UnsupportedValue, Value, copy, plain
+from covey.core.values import UnsupportedValue, Value, plain
 from covey.federated.aggregate.collect import Results
 from covey.federated.fleet import Reply
 from covey.federated.spool import Spool, put
@@ -24,6 +24,7 @@ def save(gathered: Gathered, spool: Spool) -> Spool:
         "accepted": [(reply.client, reply.weight, reply.metrics, reply.update) for reply in replies],
         "failures": gathered.failures,
         "rest": (gathered.metrics, gathered.metrics_by_client, gathered.clients),
+        "staleness": gathered.staleness,
     }
     spool = collected.spool if collected is not None else spool
     put(spool.path, _OUTCOME, outcome)
@@ -31,7 +32,7 @@ def save(gathered: Gathered, spool: Spool) -> Spool:
 
 
 def load(spool: Spool) -> Gathered:
-    outcome = copy(spool.read(_OUTCOME))
+    outcome = spool.load(_OUTCOME)
     try:
         return _gathered(outcome, spool)
     except (KeyError, TypeError, ValueError):
@@ -47,4 +48,4 @@ def _gathered(outcome: Value, spool: Spool) -> Gathered:
     if "rest" not in outcome:  # format 1 has every client's weight and metrics instead
         return Gathered.of(value, accepted, outcome["failures"])
     metrics, by_client, clients = outcome["rest"]
-    return Gathered(value, metrics, by_client, clients, outcome["failures"])
+    return Gathered(value, metrics, by_client, clients, outcome["failures"], outcome.get("staleness", {}))

@@ -179,8 +179,13 @@ class Run:
 
     def _exchange(self, carry_out: Callable[[Request, Moment], Gathered], request: Request) -> Gathered:
         """What cuts an exchange short from outside must not pass for a `break`, if the app catches it."""
+        guard, exchange = self._timeline.guard, partial(carry_out, request, self._next_moment())
         try:
-            return carry_out(request, self._next_moment())
+            return (
+                guard.exchange(request.call, request.clients, exchange)
+                if guard and self._timeline.round
+                else exchange()
+            )
         except KeyboardInterrupt:
             self._timeline.interrupt()
             raise

@@ -19,6 +19,7 @@ from covey.federated.attendance import is_timeline
 from covey.federated.data_files import DATA_FILES, DataFiles
 from covey.federated.fleet import Fleet
 from covey.federated.folder import ResumeRefused, RunFolder, as_model, claim, writing
+from covey.federated.hidden_state.guard import AlreadyFinished
 from covey.federated.identity import Identity, differences
 from covey.federated.intake import OpenFleet
 from covey.federated.interrupts import noticing_interrupts
@@ -122,7 +123,7 @@ def _take_over(
         )
     if force:
         journal.record(FORCED, (journal.recall(FORCED) or 0) + 1)
-    if changes:
+    if changes and not restart:
         journal.forget_sites()
     if objections and rounds:
         earlier = journal.recall(EARLIER_IDENTITIES) or []
@@ -165,6 +166,10 @@ def _call_server(
         try:
             with noticing_interrupts(timeline.interrupt):
                 returned = app._server_function()(run, **settings)
+        except AlreadyFinished:
+            logger.info("the run has finished already, and stays as it is")
+            participation.check_sites(folder.journal)
+            return folder.load_model()
         except SystemExit as stop:
             raise CoveyError(stop.code if isinstance(stop.code, str) else f"the app called exit({stop.code})") from None
         timeline.finish()

@@ -7,7 +7,7 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from covey.core import codec, files
+from covey.core import codec, files, values
 from covey.core.errors import Damaged
 from covey.core.values import Value
 
@@ -26,6 +26,10 @@ class Spool:
             return codec.view(self.path / name)
         except (OSError, codec.Undecodable):
             raise self.damaged() from None
+
+    def load(self, name: str) -> Value:
+        """As `read`, into memory of its own."""
+        return values.copy(self.read(name))
 
     def checksum(self) -> int:
         """The CRC-32 of its files and their names."""

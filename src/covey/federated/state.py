@@ -62,6 +62,14 @@ class States:
             self._stayed = {where: thing for where, thing in self._mutables() if self._stayed.get(where) is thing}
         return {"states": states, "stayed": list(self._stayed)}
 
+    def values(self) -> Value:
+        """All the states' attributes, as they are."""
+        return self._attributes
+
+    def held(self) -> set[int]:
+        """The identities of the lists, dicts and arrays in the states."""
+        return {id(thing) for _, thing in self._mutables()}
+
     def _mutables(self) -> Iterator[tuple[Where, object]]:
         def walk(thing: Value, where: Where) -> Iterator[tuple[Where, object]]:
             if isinstance(thing, dict | list | np.ndarray) and len(where) > 1:

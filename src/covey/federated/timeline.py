@@ -15,6 +15,7 @@ from covey.core import values
 from covey.core.errors import CoveyError, UsageError
 from covey.federated.fleet import Fleet
 from covey.federated.folder import ResumeRefused, RunFolder, writing
+from covey.federated.hidden_state.guard import HiddenStateGuard
 from covey.federated.intake import OpenFleet
 from covey.federated.journal import Changes, Checkpoint, Turnout, name_of_last
 from covey.federated.spool import Spool
@@ -61,6 +62,7 @@ class Timeline:
         self._left: _LeftRound | None = None
         self._callers_exception = sys.exception()
         self._failure: CoveyError | None = None
+        self.guard: HiddenStateGuard | None = None  # of the loop under way
         self.interrupted = False  # by Ctrl-C, which the app may have caught. Nothing commits after that
 
     @property
@@ -110,12 +112,19 @@ class Timeline:
         self._end_line()
         self.loop += 1
         self._site, self._total = site, total
-        done = self._fast_forward(total, may_play)
+        checkpoint = self._fast_forward(total)
+        self.guard = guard = HiddenStateGuard(self._folder, self._states, self.loop)
+        if checkpoint:
+            yield from self._replay(guard, checkpoint)
+        if self.interrupted:
+            return
+        done = self._rounds_to_skip(checkpoint, may_play) if checkpoint else 0
         if self._progress and done < total:
             self._progress.begin(done, total)
         for round in range(done + 1, total + 1):
             if not may_play(self.loop, round):
                 return
+            guard.begin_round()
             loop, self.round = self.loop, round
             try:
                 yield self.round
@@ -128,6 +137,7 @@ class Timeline:
             self._end_line()
             changes, self._changes = self._changes, Changes()
             try:
+                guard.end_round(round, changes)
                 self._commit(self._stage(left_early=False), changes)
             finally:
                 self.round = 0
@@ -142,6 +152,8 @@ class Timeline:
         """The function has returned. What it did after its last round is not committed: a resume redoes it."""
         if self.interrupted and self.round:
             self._roll_back()
+        if self.round and self.guard and self.guard.is_replaying:
+            self._end_replay(self.guard, self._checkpoints[self.loop], left_early=True)
         if self.round:  # something still holds the loop's iterator
             self._leave()
         self._commit_left()
@@ -187,15 +199,15 @@ class Timeline:
                 return changes.notes[key]
         return self._journal.noted(key, self.loop)
 
-    def _fast_forward(self, total: int, may_play: Callable[[int, int], bool]) -> int:
-        """Return the number of this loop's rounds that need not run."""
+    def _fast_forward(self, total: int) -> Checkpoint | None:
+        """If this loop has a commit, put everything back as that left it, and return it."""
         checkpoint = self._checkpoints.get(self.loop)
         if checkpoint is None:
             self._states.begin_loop(None)
             if total == 0:  # a later resume may raise it, and will need the state as it is now
                 changes, self._changes = self._changes, Changes()
                 self._commit(self._stage(left_early=False), changes)
-            return 0
+            return None
         if checkpoint.site not in (None, self._site):
             raise ResumeRefused(
                 f"loop {self.loop} of the resumed run is not the one that was committed. The server function "
@@ -211,6 +223,39 @@ class Timeline:
         self._states.begin_loop(self._journal.states(checkpoint))
         if self._fleet.now is not None:
             self._fleet.now = self.noted(_TIME) or 0.0
+        return checkpoint
+
+    def _replay(self, guard: HiddenStateGuard, checkpoint: Checkpoint) -> Generator[int, None, None]:
+        """Play the last committed round again, if the app has kept variables outside the state. Nothing commits."""
+        is_last = self.loop == max(self._checkpoints) and (checkpoint.left_early or checkpoint.round == self._total)
+        state_before = guard.begin_replay(checkpoint, is_last)
+        if state_before is None:
+            return
+        self._states.begin_loop(state_before)
+        self.round = checkpoint.round
+        try:
+            yield self.round
+        except GeneratorExit:
+            if self.round and not self.interrupted:
+                try:
+                    self._end_replay(guard, checkpoint, left_early=True)
+                except CoveyError as error:  # a closing generator has nobody to raise it to
+                    self.fail(error)
+            raise
+        if not self.interrupted:
+            self._end_replay(guard, checkpoint, left_early=False)
+
+    def _end_replay(self, guard: HiddenStateGuard, checkpoint: Checkpoint, left_early: bool) -> None:
+        self._fleet.forget(self._changes.versions.values())
+        self._changes, self.metrics, self.round = Changes(), {}, 0
+        has_same_state = self._journal.is_staged_as(checkpoint, self._states.snapshot())
+        if not has_same_state:
+            self._states.begin_loop(self._journal.states(checkpoint))
+        guard.end_replay(has_same_state and left_early == checkpoint.left_early)
+
+    def _rounds_to_skip(self, checkpoint: Checkpoint, may_play: Callable[[int, int], bool]) -> int:
+        """If this loop has more rounds now, the loops after it are undone."""
+        total = self._total
         if checkpoint.left_early and checkpoint.round < total:
             logger.warning("loop %d was left in round %d, and stays finished", self.loop, checkpoint.round)
         if checkpoint.left_early or checkpoint.round >= total:
@@ -235,6 +280,8 @@ class Timeline:
         # Staged now, before the code after the loop can change the state: a resume runs that code again.
         self._end_line()
         try:
+            assert self.guard
+            self.guard.end_round(self.round, self._changes)
             self._left = _LeftRound(self._stage(left_early=True), self._changes)
         except CoveyError as error:  # a closing generator has nobody to raise it to
             self._left = _LeftRound(error, self._changes)

@@ -1,0 +1,95 @@
+"""What a function does with its variables, read from its bytecode."""
+
+import dis
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType
+from typing import NamedTuple
+
+_JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
+_NEVER_GO_ON = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
+_DECISIONS = ("COMPARE_OP", "POP_JUMP", "TO_BOOL")
+
+
+class Liveness(NamedTuple):
+    """The local variables whose value at the head of a loop may be read."""
+
+    in_round: frozenset[str]  # before the next pass of the loop has ended
+    anywhere: frozenset[str]  # also after the loop
+
+
+@lru_cache(maxsize=256)
+def liveness(code: CodeType, offset: int) -> Liveness:
+    """For the loop that asks for its next round at this offset."""
+    bytecode = dis.Bytecode(code)
+    instructions = list(bytecode)
+    place = {instruction.offset: at for at, instruction in enumerate(instructions)}
+    head = place[max(start for start in place if start <= offset)]
+    successors: list[list[int]] = []
+    for at, instruction in enumerate(instructions):
+        goes_on = at + 1 < len(instructions) and not instruction.opname.startswith(_NEVER_GO_ON)
+        following = [at + 1] if goes_on else []
+        following += [place[instruction.argval]] if instruction.opcode in _JUMPS else []
+        handlers = bytecode.exception_entries  # type: ignore[attr-defined]
+        following += [place[entry.target] for entry in handlers if entry.start <= instruction.offset < entry.end]
+        successors.append(following)
+    accesses = [list(_accesses(instruction)) for instruction in instructions]
+
+    def is_read(name: str, starts: list[int]) -> bool:
+        pending, seen = list(starts), {head}
+        while pending:
+            at = pending.pop()
+            if at not in seen:
+                seen.add(at)
+                first = next((verb for verb, other in accesses[at] if other == name), None)
+                if first == "LOAD":
+                    return True
+                pending += [] if first else successors[at]
+        return False
+
+    shared = frozenset((*code.co_cellvars, *code.co_freevars))  # another function may read these at any time
+    in_round = shared | {name for name in code.co_varnames if is_read(name, [head + 1])}
+    return Liveness(in_round, in_round | {name for name in code.co_varnames if is_read(name, successors[head])})
+
+
+@lru_cache(maxsize=256)
+def assigned(code: CodeType) -> frozenset[str]:
+    """The names that a function gives a value, not counting its parameters' first ones."""
+    pairs = (pair for one in _nested(code) for step in dis.get_instructions(one) for pair in _accesses(step))
+    return frozenset(name for verb, name in pairs if verb == "STORE")
+
+
+@lru_cache(maxsize=256)
+def deciding(code: CodeType) -> frozenset[str]:
+    """The names that a function compares or branches on directly, as in `if score > best`."""
+    found: set[str] = set()
+    steps = list(dis.get_instructions(code))
+    for at, step in enumerate(steps):
+        if step.opname.startswith(_DECISIONS):
+            operands = steps[max(at - 2, 0) : at] if step.opname == "COMPARE_OP" else [steps[at - 1]]
+            for operand in reversed(operands):
+                if not operand.opname.startswith("LOAD") or operand.opname == "LOAD_ATTR":
+                    break
+                found.update(name for _, name in _accesses(operand))
+    return frozenset(found)
+
+
+@lru_cache(maxsize=256)
+def names_in(code: CodeType) -> frozenset[str]:
+    """The globals and attributes that a function names, with the functions defined inside it."""
+    return frozenset(name for one in _nested(code) for name in one.co_names)
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _accesses(instruction: dis.Instruction) -> Iterator[tuple[str, str]]:
+    """Each verb with its variable. From Python 3.13 on, one instruction may have two."""
+    if re.search("FAST|DEREF|GLOBAL", instruction.opname) and instruction.opname != "LOAD_FAST_AND_CLEAR":
+        names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+        yield from zip(re.findall("LOAD|STORE|DELETE", instruction.opname), names, strict=False)

@@ -1,0 +1,162 @@
+"""Keeps a resume from going on without something that the app had kept outside `run.state`."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from covey.core.errors import sample
+from covey.core.values import Value
+from covey.federated.folder import ResumeRefused, RunFolder, writing
+from covey.federated.hidden_state import recording, verdict
+from covey.federated.hidden_state.recording import RoundRecording, RoundReplay
+from covey.federated.hidden_state.verdict import Change, Kind, Replay
+from covey.federated.hidden_state.watch import VariableWatch
+from covey.federated.journal import Changes, Checkpoint, Journal
+from covey.federated.state import States
+from covey.federated.tally import Gathered, RoundFailed
+from covey.federated.task import Call
+
+logger = logging.getLogger("covey")
+
+_PAUSE_FACTOR = 100  # a round that need not be recorded is, if that takes a hundredth of its time at most
+_NOTHING: dict[str, Any] = {"changes": {}, "round": None, "code": None, "calls": []}
+
+
+class AlreadyFinished(BaseException):
+    """Ends the server function of a finished run, whose last lines would write its files anew from lost variables."""
+
+
+class HiddenStateGuard:
+    """For one loop. Make it at the loop's head, once the state is as the last commit left it."""
+
+    def __init__(self, folder: RunFolder, states: States, loop: int) -> None:
+        self._folder, self._journal, self._states, self._loop = folder, folder.journal, states, loop
+        self._watch = VariableWatch(states)
+        self._note = _noted(self._journal, loop)
+        self._code = self._journal.recall("identity")["code"]  # other code may not understand the recorded results
+        self._recording: RoundRecording | None = None
+        self._replay: RoundReplay | None = None
+        self._round_began = time.monotonic()
+        self._round_seconds = self._recording_seconds = 0.0
+
+    def begin_replay(self, checkpoint: Checkpoint, is_last: bool) -> Value | None:
+        """If the last committed round is to be played again, return the state to play it from. This may refuse.
+
+        `is_last` says that no round comes after that one, in this loop or another.
+        """
+        lost = self._lost()
+        if lost and is_last and (saved := self._folder.saved_model()) and saved.is_result:
+            raise AlreadyFinished
+        is_recorded = (self._note["round"], self._note["code"]) == (checkpoint.round, self._code)
+        if not is_recorded or all(change.kind is Kind.LOG for change in lost.values()):
+            self._judge(lost, None)
+            return None
+        # Before the round is played with them: `if score > best` may overwrite a file.
+        self._refuse(verdict.objections({n: c for n, c in lost.items() if c.kind is Kind.SCALARS}, None))
+        self._replay = RoundReplay(self._journal, self._loop, checkpoint.round, self._note["calls"])
+        logger.info("playing round %d again from its recorded results, for %s", checkpoint.round, sample(list(lost)))
+        return self._replay.state_before()
+
+    @property
+    def is_replaying(self) -> bool:
+        return self._replay is not None
+
+    def end_replay(self, has_same_end: bool) -> None:
+        """Refuse to go on, unless the round has brought back all the variables that matter."""
+        replay, self._replay = self._replay, None
+        assert replay
+        self._judge(self._lost(), Replay(replay.has_same_first_call, replay.has_same_calls and has_same_end))
+
+    def begin_round(self) -> None:
+        """Start to record the round, if a resume may have to play it again."""
+        self._recording, self._round_began = None, time.monotonic()
+        if self._is_worth_recording():
+            self._recording_seconds = 0.0
+            with self._writing():
+                self._recording = RoundRecording(self._journal, self._states.snapshot())
+
+    def exchange(self, call: Call, clients: object, carry_out: Callable[[], Gathered]) -> Gathered:
+        """Carry out one of the round's exchanges and record it, or answer it from the record."""
+        if not self._watch.is_idle:
+            self._watch.see_arguments((*call.args, *call.kwargs.values()))
+        if self._replay:
+            return self._replay.answer(call.task, recording.digest_of(call, clients), carry_out)
+        if not self._recording:
+            return carry_out()
+        digest = recording.digest_of(call, clients)
+        try:
+            gathered = carry_out()
+        except RoundFailed as error:
+            self._recording.add_failure(call.task, digest, error)
+            raise
+        with self._writing():
+            self._recording.add_result(call.task, digest, gathered)
+        return gathered
+
+    def end_round(self, round: int, changes: Changes) -> None:
+        """Add the variables that have changed to what commits with the round, and its record in place of the last."""
+        self._round_seconds = time.monotonic() - self._round_began
+        if not self._watch.is_idle:
+            self._watch.end_round(is_recorded=self._recording is not None)
+        kept, self._recording = self._recording if self._carried() else None, None
+        note = _NOTHING | {"changes": dict(self._watch.changes)}
+        note |= {"round": round, "code": self._code, "calls": kept.calls} if kept else {}
+        if note == self._note:
+            return
+        if self._note["round"]:
+            changes.exchanges |= dict.fromkeys(
+                recording.keys_of(self._loop, self._note["round"], len(self._note["calls"]))
+            )
+        if kept:
+            changes.exchanges |= zip(recording.keys_of(self._loop, round, len(kept.calls)), kept.spools, strict=True)
+        self._note = changes.notes[_key(self._loop)] = note
+
+    def _carried(self) -> dict[str, Change]:
+        return {name: change for name, change in self._watch.changes.items() if change.kind is not Kind.LOG}
+
+    def _is_worth_recording(self) -> bool:
+        """All that may be skipped is a round of a very quick loop, whose scalars have changed just once."""
+        if self._watch.is_idle:
+            return False
+        carried = self._carried()
+        if self._watch.is_new or carried.keys() & self._watch.moving:
+            return True
+        is_cheap = self._recording_seconds * _PAUSE_FACTOR < self._round_seconds
+        return any(is_cheap or change.kind is not Kind.SCALARS for change in carried.values())
+
+    def _lost(self) -> dict[str, Change]:
+        changes = self._note["changes"]
+        return verdict.lost(changes, self._watch.initial_digests(), self._watch.digests(changes)) if changes else {}
+
+    def _judge(self, lost: dict[str, Change], replay: Replay | None) -> None:
+        objections = verdict.objections(lost, replay)
+        self._refuse(objections)
+        names = {*objections, *(name for name, change in lost.items() if change.kind in (Kind.SCALARS, Kind.LOG))}
+        if names:
+            logger.warning("a resume does not bring back what is outside run.state: %s", sample(sorted(names)))
+
+    def _refuse(self, names: list[str]) -> None:
+        if names and not self._folder.is_forced:
+            raise ResumeRefused(
+                f"the run in {self._folder.path} cannot be resumed: its rounds have changed {sample(names)}, and only "
+                "run.state comes back. Keep all that outlives a round in run.state(...), draw from run.rng, and start "
+                "anew with another --out; or add --force to go on without it"
+            )
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        began = time.monotonic()
+        with writing(self._folder.path):
+            yield
+        self._recording_seconds += time.monotonic() - began
+
+
+def _key(loop: int) -> str:
+    return f"variables/{loop}"
+
+
+def _noted(journal: Journal, loop: int) -> dict[str, Any]:
+    note = journal.noted(_key(loop), loop) or _NOTHING
+    return note | {"changes": {name: Change(Kind(kind), *rest) for name, (kind, *rest) in note["changes"].items()}}

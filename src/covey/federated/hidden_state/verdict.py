@@ -1,0 +1,64 @@
+"""Which of the variables that a loop had changed stand in the way of a resume."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Kind(StrEnum):
+    """What has changed in a variable."""
+
+    ARRAYS = "arrays"
+    MIRROR = "mirror"  # a framework's model that only ever has the state's weights loaded into it
+    GENERATOR = "generator"
+    SCALARS = "scalars"
+    LOG = "log"  # a growing list of numbers and text, which no task is given
+
+
+class Change(NamedTuple):
+    """A variable that was not at the last commit as it had been before the first round."""
+
+    kind: Kind
+    initial: int  # its digests at those two times
+    digest: int
+    is_read_in_round: bool
+    decides: bool
+
+
+class Replay(NamedTuple):
+    """What playing the last committed round again has shown."""
+
+    has_same_first_call: bool
+    is_same: bool  # in all its calls, and in the state that it left
+
+
+def lost(changes: Mapping[str, Change], initial: Mapping[str, int], now: Mapping[str, int]) -> dict[str, Change]:
+    """The variables that do not have their value of the last commit now.
+
+    One without arrays that starts from another value each time, as a time of day does, is none of them: such an
+    app is not deterministic, and has no one result to keep to.
+    """
+    return {
+        name: change
+        for name, change in changes.items()
+        if name in now and now[name] != change.digest
+        if change.kind in (Kind.ARRAYS, Kind.MIRROR) or initial.get(name) == change.initial
+    }
+
+
+def objections(lost: Mapping[str, Change], replay: Replay | None) -> list[str]:
+    """Those of the lost variables that would change the result. `replay` is None if the round is not played again."""
+    return [name for name, change in lost.items() if _matters(change, replay)]
+
+
+def _matters(change: Change, replay: Replay | None) -> bool:
+    match change.kind:
+        case Kind.ARRAYS:
+            # One that each round overwrites comes back different only if the round is not deterministic.
+            return change.is_read_in_round or replay is None or replay.is_same
+        case Kind.MIRROR:
+            return replay is not None and not replay.has_same_first_call
+        case Kind.GENERATOR | Kind.SCALARS:
+            return change.is_read_in_round and (change.decides or (replay is not None and not replay.is_same))
+        case Kind.LOG:
+            return False

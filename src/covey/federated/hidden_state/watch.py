@@ -1,0 +1,109 @@
+"""Watching the variables of one loop for changes."""
+
+import time
+from collections.abc import Iterable
+
+from covey.core.values import Value
+from covey.federated.hidden_state.fingerprints import Fingerprint, fingerprint
+from covey.federated.hidden_state.variables import Variable, loop_frame, variables_of
+from covey.federated.hidden_state.verdict import Change, Kind
+from covey.federated.state import States
+
+_FIRST_ROUNDS = 2  # after which every variable is looked at, whatever that costs
+_PAUSE_FACTOR = 100  # from then on, looking takes a hundredth of the time at most
+_MIRRORED_SHARE = 0.9  # a model may have a few counters and metrics of its own
+_IN_STATE = Fingerprint(digest=-1)
+
+
+class VariableWatch:
+    """Make it at the head of the loop, before any round. It holds no frame, which would keep the loop open."""
+
+    def __init__(self, states: States) -> None:
+        frame = loop_frame()
+        self._code, self._head, self._states = frame.f_code, frame.f_lasti, states
+        variables, held = variables_of(frame, self._head), states.held()
+        prints = {
+            name: _IN_STATE if id(one.value) in held else fingerprint(one.value) for name, one in variables.items()
+        }
+        self._initial = {name: prints[name] for name, one in variables.items() if _may_change(one, prints[name])}
+        self._latest = dict(self._initial)
+        self._identities = {name: id(variables[name].value) for name in self._initial}
+        self._given_to_tasks: set[int] = set()
+        self._rounds, self._due = 0, 0.0
+        self.changes: dict[str, Change] = {}
+        self.moving: set[str] = set()  # those that have changed again after their first change
+
+    @property
+    def is_idle(self) -> bool:
+        """There is no variable that a round could change."""
+        return not self._initial
+
+    @property
+    def is_new(self) -> bool:
+        """Too few rounds have ended to tell which variables change, and which go on changing."""
+        return self._rounds < (_FIRST_ROUNDS if self.changes else 1)
+
+    def initial_digests(self) -> dict[str, int]:
+        """Each variable's digest before the first round."""
+        return {name: one.digest for name, one in self._initial.items()}
+
+    def digests(self, names: Iterable[str]) -> dict[str, int]:
+        """The digests that these variables have now."""
+        variables, held = self._variables(), self._states.held()
+        return {name: self._take(name, variables[name], held).digest for name in names if name in variables}
+
+    def see_arguments(self, arguments: Iterable[Value]) -> None:
+        """A task is given these."""
+        self._given_to_tasks.update(map(id, arguments))
+
+    def end_round(self, is_recorded: bool) -> None:
+        """Bring `changes` up to date. Unless the round is recorded, that may wait for a later one."""
+        began = time.monotonic()
+        self._rounds += 1
+        is_due = self._rounds <= _FIRST_ROUNDS or began >= self._due
+        if is_due or is_recorded:
+            variables, held = self._variables(), self._states.held()
+            for name in self._initial.keys() & variables.keys() & (self._initial if is_due else self.changes).keys():
+                self._look_at(name, variables[name], held)
+        if is_due:
+            self._due = began + (time.monotonic() - began) * _PAUSE_FACTOR
+        self._given_to_tasks.clear()
+
+    def _variables(self) -> dict[str, Variable]:
+        frame = loop_frame()
+        return variables_of(frame, self._head) if frame.f_code is self._code else {}
+
+    def _take(self, name: str, variable: Variable, held: set[int]) -> Fingerprint:
+        is_still_in_state = self._initial.get(name) is _IN_STATE and id(variable.value) in held
+        return _IN_STATE if is_still_in_state else fingerprint(variable.value)
+
+    def _look_at(self, name: str, variable: Variable, held: set[int]) -> None:
+        before, now = self._latest[name], self._take(name, variable, held)
+        if now.digest == before.digest:
+            return
+        self._latest[name] = now
+        if name in self.changes:
+            self.moving.add(name)
+        kind = self._kind(name, variable, before, now)
+        if name in self.changes:  # it stays what it has been at its worst
+            kind = min(kind, self.changes[name].kind, key=list(Kind).index)
+        digest = 0 if kind is Kind.LOG else now.digest
+        self.changes[name] = Change(
+            kind, self._initial[name].digest, digest, variable.is_read_in_round, variable.decides
+        )
+
+    def _kind(self, name: str, variable: Variable, before: Fingerprint, now: Fingerprint) -> Kind:
+        new_arrays = {digest: size for digest, size in now.arrays.items() if digest not in before.arrays}
+        if new_arrays:
+            is_loaded_into = id(variable.value) == self._identities[name] and not now.length
+            in_state = fingerprint(self._states.values()).arrays if is_loaded_into else {}
+            mirrored = sum(size for digest, size in new_arrays.items() if digest in in_state)
+            return Kind.MIRROR if mirrored >= _MIRRORED_SHARE * sum(new_arrays.values()) else Kind.ARRAYS
+        if now.length > before.length:
+            return Kind.ARRAYS if id(variable.value) in self._given_to_tasks else Kind.LOG
+        return Kind.GENERATOR if now.has_generator else Kind.SCALARS
+
+
+def _may_change(variable: Variable, initial: Fingerprint) -> bool:
+    is_fixed = variable.value is None or isinstance(variable.value, int | float | str | bytes)
+    return variable.is_assigned or not (is_fixed or initial.is_empty)

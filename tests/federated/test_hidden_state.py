@@ -1,0 +1,378 @@
+"""Apps that keep something outside `run.state`: a resume gives the unbroken run's result, or refuses."""
+
+import itertools
+import logging
+import random
+import time
+
+import numpy as np
+import pytest
+
+from covey.core.errors import UsageError
+from covey.federated import Collect, FedAvg, FedBuff, Result, RoundFailed
+from covey.federated.hidden_state import bytecode
+from covey.federated.hidden_state.fingerprints import fingerprint
+from tests.federated.apps import run_server
+
+ROUNDS = 6
+
+
+class Crash(BaseException):
+    pass
+
+
+def train(client, model):
+    client.state["calls"] = client.state.get("calls", 0) + 1
+    return Result({name: 0.5 * array + client.index + client.state["calls"] for name, array in model.items()})
+
+
+def crash_point(run, round):
+    """Crashes in the round that a file names, which no variable of the app's has to remember."""
+    if (run.out.parent / f"crash-in-{round}").exists():
+        (run.out.parent / f"crash-in-{round}").unlink()
+        raise Crash
+
+
+def crashed(server, folder, round=4):
+    (folder / f"crash-in-{round}").touch()
+    with pytest.raises(Crash):
+        run_server(server, train, out=folder / "out")
+    return folder / "out"
+
+
+def resumed(server, out, **options):
+    return run_server(server, train, out=out, resume=True, **options)
+
+
+def zeros():
+    return {"w": np.zeros(3)}
+
+
+def model_outside(run, train):
+    model = zeros()
+    for round in run.rounds(ROUNDS):
+        model = run.gather(train.bind(model)).value
+        crash_point(run, round)
+    return model
+
+
+def head_outside(run, train):
+    state, head = run.state(body=np.zeros(2)), np.zeros(3)
+    for round in run.rounds(ROUNDS):
+        results = run.gather(train.bind({"body": state.body, "head": head}), aggregate=Collect()).value
+        state.body, head = results[0].value["body"], results[1].value["head"]
+        crash_point(run, round)
+    return {"body": state.body, "head": head}
+
+
+def streamed_model_outside(run, train):
+    model = zeros()
+    for round in run.rounds(ROUNDS):
+        model = run.stream(train.bind(model), concurrency=3, clients=2, like=model).value
+        crash_point(run, round)
+    return model
+
+
+def model_outside_a_loop_that_is_left(run, train):
+    model = zeros()
+    for round in run.rounds(ROUNDS):
+        model = run.gather(train.bind(model)).value
+        if round == 2:
+            break
+    state = run.state(tuned=model)
+    for round in run.rounds(ROUNDS):
+        state.tuned = run.gather(train.bind({"w": state.tuned["w"] + model["w"]})).value
+        crash_point(run, round)
+    return state.tuned
+
+
+def model_outside_and_a_failure(run, train):
+    model = zeros()
+    for round in run.rounds(ROUNDS):
+        try:
+            run.gather(train.bind(model), like=np.zeros(1))
+        except RoundFailed as error:
+            model = run.gather(train.bind(model), clients=list(error.failures)[:2]).value
+        crash_point(run, round)
+    return model
+
+
+def harmless_variables(run, train):
+    state, history, began, seen = run.state(model=zeros()), [], time.time(), 0
+    alias = state.model
+    for round in run.rounds(ROUNDS):
+        gathered = run.gather(train.bind(alias))
+        alias["w"] += gathered.value["w"]
+        history.append({"round": round, "seconds": time.time() - began})
+        began, seen = time.time(), seen + len(gathered.clients)
+        crash_point(run, round)
+    return alias
+
+
+def momentum_outside(run, train):
+    state, momentum = run.state(model=zeros()), np.zeros(3)
+    for round in run.rounds(ROUNDS):
+        momentum *= 0.9
+        momentum += run.gather(train.bind(state.model)).value["w"] - state.model["w"]
+        state.model = {"w": state.model["w"] + momentum}
+        crash_point(run, round)
+    return state.model
+
+
+class Momentum:
+    def __init__(self):
+        self.velocity = 0.0
+
+    def step(self, model, target):
+        self.velocity = 0.9 * self.velocity + target["w"] - model["w"]
+        return {"w": model["w"] + self.velocity}
+
+
+def optimizer_outside(run, train):
+    state, optimizer = run.state(model=zeros()), Momentum()
+    for round in run.rounds(ROUNDS):
+        state.model = optimizer.step(state.model, run.gather(train.bind(state.model)).value)
+        crash_point(run, round)
+    return state.model
+
+
+def rate_outside(run, train):
+    state, rate = run.state(model=zeros()), 1.0
+    for round in run.rounds(ROUNDS):
+        state.model = {"w": rate * run.gather(train.bind(state.model)).value["w"]}
+        rate *= 0.9
+        crash_point(run, round)
+    return state.model
+
+
+def patience_outside(run, train):
+    state, patience = run.state(model=zeros()), 0
+    for round in run.rounds(ROUNDS):
+        state.model = run.gather(train.bind(state.model)).value
+        crash_point(run, round)
+        patience += 1  # noqa: SIM113
+        if patience >= 5:
+            break
+    return state.model
+
+
+def rng_outside(run, train):
+    state, rng = run.state(model=zeros()), np.random.default_rng(0)
+    for round in run.rounds(ROUNDS):
+        state.model = {"w": run.gather(train.bind(state.model)).value["w"] + rng.normal()}
+        crash_point(run, round)
+    return state.model
+
+
+def average_in_a_callback(run, train):
+    average = np.zeros(3)
+
+    def on_round(round, model, metrics):
+        nonlocal average
+        average = 0.5 * average + 0.5 * model["w"]
+        crash_point(run, round)
+
+    FedBuff(concurrency=3).fit(run, train, zeros(), rounds=ROUNDS, clients=2, on_round=on_round)
+    return {"w": average}
+
+
+def first_of_the_state(run, train):
+    state = run.state(model=zeros())
+    first = state.model
+    for round in run.rounds(ROUNDS):
+        state.model = {"w": run.gather(train.bind(state.model)).value["w"] - first["w"]}
+        crash_point(run, round)
+    return state.model
+
+
+def snapshots_outside(run, train):
+    snapshots = []
+
+    def keep(round, model, metrics):
+        snapshots.append(model["w"])
+        crash_point(run, round)
+
+    FedAvg().fit(run, train, zeros(), rounds=ROUNDS, on_round=keep)
+    return {"w": np.mean(snapshots, axis=0)}
+
+
+def not_deterministic(run, train):
+    state, rng, history, began = run.state(model=zeros()), np.random.default_rng(), [], time.time()
+    for round in run.rounds(ROUNDS):
+        jittered = {"w": state.model["w"] + random.random() * 1e-3}
+        noisy = run.gather(train.bind(jittered)).value["w"] + rng.normal(scale=1e-3)
+        state.model = {"w": noisy}
+        history.append(time.time() - began)
+        began = time.time()
+        crash_point(run, round)
+    return {"w": noisy}
+
+
+RESTORED = [
+    model_outside,
+    head_outside,
+    streamed_model_outside,
+    model_outside_a_loop_that_is_left,
+    model_outside_and_a_failure,
+    harmless_variables,
+]
+REFUSED = {
+    momentum_outside: "momentum",
+    optimizer_outside: "optimizer",
+    rate_outside: "rate",
+    patience_outside: "patience",
+    rng_outside: "rng",
+    average_in_a_callback: "average",
+    first_of_the_state: "first",
+    snapshots_outside: "snapshots",
+}
+
+
+@pytest.mark.parametrize("server", RESTORED)
+@pytest.mark.parametrize("round", [2, 5])
+def test_what_each_round_overwrites_comes_back(tmp_path, server, round):
+    found, expected = (
+        resumed(server, crashed(server, tmp_path, round)),
+        run_server(server, train, out=tmp_path / "whole"),
+    )
+    assert (repr(found.model), found.metrics) == (repr(expected.model), expected.metrics)
+
+
+@pytest.mark.parametrize("server", REFUSED)
+def test_what_cannot_come_back_is_refused_by_name_until_forced(tmp_path, server):
+    out = crashed(server, tmp_path)
+    metrics = (out / "metrics.jsonl").read_text()
+    with pytest.raises(UsageError, match=rf"have changed {REFUSED[server]}, and only run\.state comes back"):
+        resumed(server, out)
+    assert (out / "metrics.jsonl").read_text() == metrics
+    assert resumed(server, out, force=True).metrics[-1]["round"] == ROUNDS
+
+
+@pytest.mark.parametrize("server", [model_outside, momentum_outside, average_in_a_callback, not_deterministic])
+def test_a_finished_run_stays_as_it_is(tmp_path, server):
+    first = run_server(server, train, out=tmp_path / "out")
+    saved = (tmp_path / "out/model.safetensors").read_bytes()
+    again = resumed(server, tmp_path / "out")
+    assert (again.model["w"].tolist(), again.metrics) == (first.model["w"].tolist(), first.metrics)
+    assert (tmp_path / "out/model.safetensors").read_bytes() == saved
+
+
+def test_an_app_that_is_only_not_deterministic_resumes(tmp_path):
+    found = resumed(not_deterministic, crashed(not_deterministic, tmp_path))
+    np.testing.assert_allclose(found.model["w"], run_server(model_outside, train).model["w"], atol=0.02)
+
+
+def test_a_refusal_that_the_app_catches_still_ends_the_run(tmp_path):
+    def server(run, train):
+        try:
+            return momentum_outside(run, train)
+        except Exception:
+            return zeros()
+
+    out = crashed(server, tmp_path)
+    with pytest.raises(UsageError, match="momentum"):
+        resumed(server, out)
+
+
+def test_an_app_that_keeps_all_in_its_state_plays_no_round_twice(tmp_path, caplog):
+    def server(run, train):
+        state = run.state(model=zeros())
+        for round in run.rounds(ROUNDS):
+            gathered = run.gather(train.bind(state.model))
+            state.model = gathered.value
+            crash_point(run, round)
+        return state.model
+
+    out = crashed(server, tmp_path)
+    assert not list((out / "journal/spools").iterdir())
+    with caplog.at_level(logging.INFO, "covey"):
+        resumed(server, out)
+    assert "again" not in caplog.text
+
+
+def test_only_the_last_round_is_on_record(tmp_path):
+    run_server(model_outside, train, out=tmp_path / "out")
+    assert len(list((tmp_path / "out/journal/spools").iterdir())) == 2  # the state before it, and its one result
+
+
+@pytest.mark.services
+@pytest.mark.parametrize("with_momentum", [False, True])
+def test_a_torch_model_for_scoring_is_no_hidden_state_but_an_optimizer_is(tmp_path, with_momentum):
+    import torch
+
+    from covey.federated import get_weights, set_weights
+
+    def server(run, train):
+        net = torch.nn.Linear(3, 2)
+        state = run.state(model={name: np.zeros_like(array) for name, array in get_weights(net).items()})
+        optimizer = torch.optim.SGD(net.parameters(), lr=1, momentum=0.9) if with_momentum else None
+        for round in run.rounds(ROUNDS):
+            mean = run.gather(train.bind(state.model)).value
+            if optimizer:
+                set_weights(net, state.model)
+                for name, weight in net.named_parameters():
+                    weight.grad = weight.detach() - torch.from_numpy(mean[name])
+                optimizer.step()
+            state.model = get_weights(net) if optimizer else mean
+            if round % 2 == 0:
+                set_weights(net, state.model)
+                run.log(score=net(torch.ones(3)).sum().item())
+            crash_point(run, round)
+        return state.model
+
+    out = crashed(server, tmp_path)
+    if with_momentum:
+        with pytest.raises(UsageError, match="optimizer"):
+            resumed(server, out)
+    else:
+        assert resumed(server, out).metrics == run_server(server, train, out=tmp_path / "whole").metrics
+
+
+def test_liveness_tells_a_carried_variable_from_an_overwritten_one():
+    def loop(rounds, carried, overwritten, sometimes, afterwards, handled):
+        for round in rounds:
+            overwritten = carried + round
+            if round % 2:
+                sometimes = overwritten
+            try:
+                afterwards = round / sometimes
+            except ZeroDivisionError:
+                print(handled)
+        return afterwards
+
+    head = next(step.offset for step in bytecode.dis.get_instructions(loop) if step.opname == "FOR_ITER")
+    live = bytecode.liveness(loop.__code__, head)
+    assert live.in_round == {"carried", "sometimes", "handled"}
+    assert live.anywhere - live.in_round == {"afterwards"}
+
+
+def test_a_fingerprint_follows_the_content_of_any_nesting():
+    def build(rng, leaves, depth=0):
+        match rng.randrange(5) if depth < 4 else 4:
+            case 0:
+                return [build(rng, leaves, depth + 1) for _ in range(rng.randrange(1, 4))]
+            case 1:
+                return {str(at): build(rng, leaves, depth + 1) for at in range(rng.randrange(1, 4))}
+            case 2:
+                holder = Momentum()
+                holder.velocity, holder.itself = build(rng, leaves, depth + 1), holder
+                return holder
+        leaves.append(np.full(rng.randrange(1, 9), rng.random()))
+        return leaves[-1]
+
+    for seed in range(200):
+        leaves = []
+        one, twin = build(random.Random(seed), leaves), build(random.Random(seed), [])
+        assert fingerprint(one) == fingerprint(twin)
+        random.Random(seed).choice(leaves)[-1] += 1
+        assert fingerprint(one).digest != fingerprint(twin).digest
+
+
+def test_a_fingerprint_is_taken_of_anything_and_uses_nothing_up():
+    class Hostile:
+        def __getattribute__(self, name):
+            raise RuntimeError
+
+    numbers = iter(range(3))
+    fingerprint([Hostile(), numbers, itertools.count(), np.array(["a"]), 10**5000, np.full(2, 1e300), [[]] * 10**6])
+    assert list(numbers) == [0, 1, 2]

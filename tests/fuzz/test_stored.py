@@ -49,19 +49,21 @@ def rotted(data, rng):
     return bytes(data)
 
 
-def test_a_run_is_resumed_or_refused(tmp_path):
+def test_a_run_is_resumed_to_the_same_result_or_refused(tmp_path):
     whole, out = tmp_path / "whole", tmp_path / "out"
     app.run(clients=2, workers=0, out=whole)
     stored = {
         path.relative_to(whole): path.read_bytes() for path in sorted(whole.glob("journal/**/*")) if path.is_file()
     }
+    expected = app.run(clients=2, workers=0, settings={"rounds": 3})
     database = Path("journal/journal.db")
 
     def resume(change):
         shutil.rmtree(out, ignore_errors=True)
         shutil.copytree(whole, out)
         (out / change[0]).write_bytes(change[1])
-        app.run(clients=2, workers=0, out=out, resume=True, settings={"rounds": 3})
+        found = app.run(clients=2, workers=0, out=out, resume=True, settings={"rounds": 3})
+        assert (repr(found.model), found.metrics) == (repr(expected.model), expected.metrics)
 
     def mutate(_, rng):
         name = rng.choice([*(name for name in stored if stored[name]), *[database] * 10])

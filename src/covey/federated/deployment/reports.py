@@ -1,6 +1,8 @@
 """From a report that has come from another machine to a reply that can be added up."""
 
+import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from covey.core import codec
@@ -14,6 +16,8 @@ from covey.federated.vetting import Refused, vet
 from covey.federated.wrapping import Wrapping
 from covey.protocol.phases import Outcome
 
+_FRESH_SECONDS = 1.0
+
 
 def read(exchange: Exchange, client: int, report: Mapping[str, Any], blobs: Blobs) -> Reply:
     """The worker has checked its result, but nothing from a node is believed."""
@@ -24,7 +28,7 @@ def read(exchange: Exchange, client: int, report: Mapping[str, Any], blobs: Blob
     terms, is_wrapped = exchange.terms, len(exchange.arguments) > 2
     inline, blob = ((report["value"] or {}).get(form) for form in ("inline", "blob"))
     try:
-        value = payloads.from_text(inline) if inline else codec.view(blobs.path(blob)) if blob else None
+        value = payloads.from_text(inline) if inline else codec.view(_stored(blobs, blob)) if blob else None
         match payloads.from_text(report["summary"] or ""):
             case {"weight": weight, "metrics": metrics}:
                 result = Result(value, weight, metrics)
@@ -49,3 +53,9 @@ def read(exchange: Exchange, client: int, report: Mapping[str, Any], blobs: Blob
             terms.spool.mkdir(exist_ok=True)
             (terms.spool / update).hardlink_to(blobs.path(str(blob)))
     return reply._replace(update=update)
+
+
+def _stored(blobs: Blobs, digest: str) -> Path:
+    """The coordinator has hashed the blob as it arrived. One that has waited since is hashed again."""
+    is_fresh = time.time() - blobs.path(digest).stat().st_mtime < _FRESH_SECONDS
+    return blobs.path(digest) if is_fresh else blobs.verified_path(digest)

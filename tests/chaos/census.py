@@ -16,6 +16,7 @@ _ROLES = {
     "launching.on_node import": "launcher",
     "launching.warm import": "warm parent",
     "covey server --dir": "coordinator",
+    "covey node --dir d": "device",
     "covey node --dir": "node",
     "custom.py": "replica",
 }

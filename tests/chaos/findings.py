@@ -14,6 +14,7 @@ PROMISES = {
     3: "nothing is left running",
     4: "a malformed update is refused by name",
     5: "nothing calls home, is unpickled or gets in without a token",
+    6: "success means right, and damage is named",
 }
 
 

@@ -1,43 +1,25 @@
 """Each of the chaos run's checks fails when it should."""
 
 import http.server
+import json
 import os
 import random
 import socket
 import subprocess
 import sys
 import threading
-from types import SimpleNamespace
 
 import numpy as np
-import pytest
 
 from tests.chaos import census, run, watch
 from tests.chaos.faults import Faults
-from tests.chaos.findings import Findings
+from tests.chaos.federated_kinds import REFUSALS, Device, Federated, Flower, Private, Secure
 from tests.chaos.job import Note
-from tests.chaos.kinds import REFUSALS, Custom, Elastic, Federated
+from tests.chaos.kinds import Custom, Elastic
 from tests.chaos.programs.trail import note
+from tests.chaos.stand_in import found
 from tests.chaos.testbed import plant_informer
 from tests.processes import wait_until
-
-
-@pytest.fixture
-def findings(tmp_path):
-    return Findings(tmp_path)
-
-
-@pytest.fixture
-def make(covey, findings):
-    testbed = SimpleNamespace(covey=covey, names=["n0", "n1", "n2"])
-    return lambda kind: kind(testbed, findings, kind.kind, random.Random(0), threading.Event())
-
-
-def found(findings):
-    """Since the last call."""
-    lines = [f"{promise} {text.rpartition('(None): ')[2]}" for promise, text in findings.violations]
-    findings.violations.clear()
-    return "\n".join(lines)
 
 
 def test_a_job_may_fail_only_at_a_documented_limit_that_the_faults_have_reached(make, findings):
@@ -50,8 +32,9 @@ def test_a_job_may_fail_only_at_a_documented_limit_that_the_faults_have_reached(
     assert not found(findings)
 
 
-def test_a_job_must_heed_a_cancel_and_keep_its_outputs_and_its_state(lasting_cluster, findings):
-    job = Custom(lasting_cluster, findings, "custom", random.Random(0), threading.Event())
+def test_a_job_must_heed_a_cancel_and_keep_its_outputs_and_its_state(lasting_cluster, testbed, make, findings):
+    vars(testbed).update(url=lasting_cluster.url, admin=lasting_cluster.admin, api=lasting_cluster.api)
+    testbed.env, job = lasting_cluster.env, make(Custom)
     job.id = lasting_cluster("submit", "--detach", *job.command()[1:]).stdout.strip()  # which no node is there to run
     job.cancel()
     job.state = "succeeded"
@@ -65,10 +48,10 @@ def test_a_job_must_heed_a_cancel_and_keep_its_outputs_and_its_state(lasting_clu
     ]
 
 
-def test_a_job_must_move_once_all_is_mended(make, findings, monkeypatch):
+def test_a_job_must_move_once_all_is_mended(testbed, make, findings, monkeypatch):
     monkeypatch.setattr(run, "_LULL_SECONDS", 0)
     monkeypatch.setattr(run, "_STUCK_SECONDS", 0)
-    play, job = run.Run(SimpleNamespace(hosts={}, residents=list), findings, 0, 1), make(Custom)
+    play, job = run.Run(testbed, findings, 0, 1, []), make(Custom)
     play.jobs.append(job)
     job.state = "running"
     assert play.is_moving()
@@ -76,21 +59,31 @@ def test_a_job_must_move_once_all_is_mended(make, findings, monkeypatch):
     assert play.is_moving()
     note(job.folder, "primary", "step", 1)  # which is no further
     assert not play.is_moving()
-    assert found(findings) == "1 it is stuck, running, with no processes"
+    assert found(findings).startswith("1 it is stuck, running, with no processes")
+    job.state, job.pulls = "succeeded", 1
+    assert play.is_moving()
+    assert not play.is_moving()
+    assert found(findings) == "6 it has ended, but fetching its outputs does not"
 
 
-def test_a_host_must_neither_end_by_itself_nor_log_a_traceback(findings):
-    (host := subprocess.Popen(["false"])).wait()
-    testbed = SimpleNamespace(hosts={"n0": host}, start_host=lambda name: None)
-    Faults(testbed, findings, [], random.Random(0), 1).mend()
+def test_a_host_must_neither_end_by_itself_nor_log_a_traceback(testbed, findings):
+    testbed.end("n0", "goodbye")
+    Faults(testbed, findings, [], random.Random(0), 1, []).mend()
     watch.check_log(findings, "n0", "connected")
     watch.check_log(findings, "n1", "Traceback (most recent call last):")
-    assert found(findings) == "1 n0 has ended by itself, with status 1\n1 n1 has a traceback in its log"
+    assert found(findings) == "1 n0 has ended by itself, with status 1: goodbye\n1 n1 has a traceback in its log"
 
 
 def test_progress_must_not_go_back(make, findings):
-    make(Federated).judge_trail([Note(0, "server", "step", round) for round in (1, 2, 2, 3, 2)])
-    assert found(findings) == "1 round 2 was played again, though it had committed"
+    federated = make(Federated)
+    for notes, round in [
+        ("1 1:a 2 2:b 2 2:c 3 2 2:c 3", None),  # round 2 was cut short once, and later gone through as it was recorded
+        ("1 1:a 2 2:b 3 2 2:c", 2),
+        ("1 1:a 2 2:b 3 1", 1),
+    ]:
+        steps = [word.partition(":") for word in notes.split()]
+        federated.judge_trail([Note(0, "server", "result" if sum else "step", int(n), sum) for n, _, sum in steps])
+        assert found(findings) == (f"1 round {round} was played again, though it had committed" if round else "")
     job = make(Custom)
     job.hold({"primary": 5}, now=10)
     job.judge_trail([Note(9, "primary", "start", 0), Note(11, "primary", "start", 4), Note(12, "primary", "start", 5)])
@@ -130,6 +123,64 @@ def test_a_model_must_have_the_same_bits_and_no_malformed_update(make, findings)
     ]:
         job.judge_run(bytes_, [line])
         assert found(findings)[: len(expected) or None] == expected
+
+
+def test_a_secure_model_must_be_that_of_a_secure_simulation(make, findings):
+    job = make(Secure)
+    job.rounds, job.flaws = 1, {}
+    job.judge_run(job.simulate([[0, 1]]), [{"round": 1, "clients": [0, 1, 2], "failures": {}}])
+    assert found(findings).startswith("2 its model differs")
+
+
+def test_a_device_may_stay_away_only_if_a_fault_has_kept_it(make, findings):
+    job, line = make(Device), {"round": 1, "clients": [0, 1], "failures": {}}
+    job.flaws = {}
+    for job.troubled, expected in [({"d0", "n2"}, "1 client 2 in round 1 was left out"), ({"d2"}, "")]:
+        job.judge_lines([line])
+        assert found(findings)[: len(expected) or None] == expected
+    job.flaws = {"1": {"2": "nan"}}
+    job.judge_lines([line | {"failures": {"2": "failed in computation: I/O error"}}])
+    assert found(findings).startswith("4 client 2 in round 1 was left out")
+
+
+def test_epsilon_must_not_be_less_than_what_was_spent(make, findings):
+    """dp-accounting says that 10 sums with this noise spend 11.2487, and 11 spend 11.9384."""
+    job = make(Private)
+    job.judge_lines([{"round": 10, "epsilon": 11.25}, {"round": 11, "epsilon": 11.93}])
+    assert found(findings) == "6 the line of round 11 gives an epsilon of 11.93, less than 11 exchanges have spent"
+
+    def report(spent):
+        return f'<script type="application/json" id="run">{json.dumps({"spent": spent})}</script>'.encode()
+
+    ten = [Note(0, "server", "result", round, "a sum") for round in range(1, 11)]
+    for page, more, expected in [
+        (report({"epsilon": 11.25}), [Note(0, "n0", "task", 10), ten[-1]], ""),
+        (report({"epsilon": 11.25}), [Note(0, "n0", "task", 11)], "6 its report gives an epsilon of 11.25"),
+        (report({"epsilon": 11.25}), [ten[-1]._replace(detail="other noise")], "6 its report gives an epsilon"),
+        (report(None), [], "6 it has spent 10 private exchanges, and no report"),
+        (None, [], "6 it has spent 10 private exchanges, and no report"),
+    ]:
+        job.judge_report(page, ten + more)
+        assert found(findings)[: len(expected) or None] == expected
+
+
+def test_a_flower_app_must_have_an_unbroken_runs_model_and_start_over_only_after_a_fault(make, findings):
+    job = make(Flower)
+    job.rounds = 2
+    lines = [
+        {"round": 1, "clients": [0, 1], "failures": {"2": "n2 fell silent"}},
+        {"round": 2, "clients": [0, 1, 2], "failures": {}},
+    ]
+    job.judge_result(job.replay([[0, 1], [0, 1, 2]]), lines)
+    assert not found(findings)
+    job.judge_result(job.replay([[0, 1, 2], [0, 1, 2]]), lines)
+    assert found(findings).startswith("6 its model differs")
+    job.restarts = 1
+    job.judge_trail([Note(0, "server", "start", 0)] * 3)
+    assert found(findings) == "1 it was started 3 times, and cut short only 1 times"
+    job.state = "failed"
+    job.conclude("the Flower app was cut short 5 times")
+    assert found(findings).startswith("1 it ended as failed")
 
 
 def test_a_process_must_not_outlive_its_job_once_its_host_is_calm(make, findings):

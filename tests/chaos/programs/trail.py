@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 
 
-def note(folder, who, event, step, at=None):
+def note(folder, who, event, step, detail=None, at=None):
     with Path(folder, "trail").open("a") as file:
-        file.write(json.dumps([at or time.monotonic(), who, event, step]) + "\n")
+        file.write(json.dumps([at or time.monotonic(), who, event, step, detail]) + "\n")
 
 
 @functools.cache

@@ -30,6 +30,9 @@ def test_nodes_give_the_bytes_of_a_simulation_under_every_wrapping(covey, cluste
     covey("run", composed_app.__file__, *flags, "--out", "simulated", "--workers", 0)
     assert outputs(covey.folder / "deployed") == outputs(covey.folder / "simulated")
     assert not list((covey.folder / "deployed").rglob("*.key"))
+    model = load((covey.folder / "deployed/model.safetensors").read_bytes())
+    assert (model["half"].dtype, model["running_var"].min() > 0) == (np.float16, True)
+    np.testing.assert_allclose(model["fixed"], 1, atol=1e-4)
 
 
 def arrays_stored_in(folder):

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -21,6 +21,13 @@ _VARIANCE = re.compile(r"(?<![a-z])(?<!log_)(var|variance)(|:0|\.value|_ema\.ave
 def dotted(where: Where) -> str:
     """An array's name, as patterns match it."""
     return ".".join(map(str, where))
+
+
+def check_patterns(option: str, patterns: Sequence[str]) -> None:
+    """Refuse what is not a list of patterns for the names of arrays."""
+    is_list = isinstance(patterns, Collection) and not isinstance(patterns, str)
+    if not (is_list and all(isinstance(pattern, str) for pattern in patterns)):
+        raise UsageError(f"{option}= takes a list of patterns, such as ['*.ema'], not {patterns!r}")
 
 
 def find_variances(places: Iterable[Where]) -> set[Where]:

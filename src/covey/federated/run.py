@@ -31,6 +31,7 @@ from covey.federated.stream import Pace
 from covey.federated.tally import Aggregate, Gathered
 from covey.federated.task import Call
 from covey.federated.timeline import Timeline
+from covey.federated.weights import roles
 
 
 @dataclass(frozen=True)
@@ -198,6 +199,7 @@ class Run:
         return moment
 
     def _arrive(self) -> None:
+        roles.in_round.set(bool(self._timeline.round))
         self._moment = Moment(self._moment.seed, self._timeline.loop, self._timeline.round, 0)
         # In place, since the app may have kept `run.rng` in a variable.
         self._rng.bit_generator.state = np.random.PCG64(self._moment.server_entropy()).state

@@ -8,6 +8,7 @@ import numpy as np
 from covey.core import values
 from covey.core.errors import UsageError
 from covey.core.values import UnsupportedValue, Value, Where
+from covey.federated.weights import roles
 
 
 class State:
@@ -40,7 +41,10 @@ class States:
     def add(self, initial: dict[str, Value], latest: Value | None) -> State:
         state, number = State(), len(self._attributes)
         saved = latest["states"][number] if latest and number < len(latest["states"]) else {}
-        vars(state).update({name: values.copy(_storable(name, value)) for name, value in initial.items()} | saved)
+        initial = {name: _storable(name, value) for name, value in initial.items()}
+        for value in initial.values():
+            roles.recognise(value)
+        vars(state).update(values.copy(initial) | saved)
         self._attributes.append(vars(state))
         self._borrowed.append(saved.keys() - initial.keys())
         return state

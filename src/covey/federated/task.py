@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec
 from covey.core.errors import UsageError
 from covey.core.values import UnsupportedValue, Value, plain
 from covey.federated.client import Client, Result
+from covey.federated.weights import roles
 
 if TYPE_CHECKING:
     from covey.federated.wrapping import Step
@@ -37,7 +38,11 @@ class Task(Generic[P]):
         self._is_seeded = True  # or else it sees to the global generators itself
 
     def __call__(self, client: Client, *args: P.args, **kwargs: P.kwargs) -> Result:
-        return self.function(client, *args, **kwargs)
+        token = roles.in_task.set(True)
+        try:
+            return self.function(client, *args, **kwargs)
+        finally:
+            roles.in_task.reset(token)
 
     def bind(self, *args: P.args, **kwargs: P.kwargs) -> Call:
         """Fix the arguments that come after `client`."""

@@ -9,20 +9,24 @@ import numpy as np
 from covey.core import codec
 from covey.core.arrays import is_integral
 from covey.core.errors import UsageError
-from covey.core.values import Value, map_leaves
+from covey.core.values import Value, map_leaves, plain
+from covey.federated.aggregate.robust import Robust
 from covey.federated.aggregate.sums import Mean, Sum
 from covey.federated.asking import Asker, Question
 from covey.federated.cohort import Cohort
+from covey.federated.differences import find_origin
 from covey.federated.keystream import add_noise, derive
-from covey.federated.layout import Layout, flatten
+from covey.federated.layout import Layout, flatten, replace_leaves
 from covey.federated.privacy import accounting
+from covey.federated.privacy.frozen import find_frozen, floored, noisy_variances, refuse_bare_changes
 from covey.federated.privacy.ledger import Charge, Ledger
 from covey.federated.privacy.options import CentralDP
-from covey.federated.privacy.steps import Clip, Perturb, protected
+from covey.federated.privacy.steps import Clip, Perturb, protected, unmoved
 from covey.federated.request import Request
 from covey.federated.spool import Spool
 from covey.federated.tally import Gathered
-from covey.federated.wrapping import Step, fingerprint
+from covey.federated.weights.roles import roles_of
+from covey.federated.wrapping import Basis, Step, fingerprint
 
 _CLIP_LEARNING_RATE = 0.2
 # Under Poisson sampling a cohort may be tiny, and its failing by chance is no reason to stop. So many say that
@@ -37,6 +41,14 @@ class PrivateExchange:
         privacy = request.privacy
         assert privacy
         self._asker, self._ledger, self._question, self._privacy = asker, ledger, question, privacy
+        assert question.like
+        model = find_origin(question.arguments, question.like)
+        self._frozen = find_frozen(privacy, model, roles_of(plain(request.like)))
+        self._variances = noisy_variances(model, self._frozen)
+        if not question.wrapping.relative:
+            refuse_bare_changes(self._variances)
+        # Flooring each client's variances would bias their average, so that is done only where there is none.
+        self._is_averaged = isinstance(question.aggregate, Mean | Robust)
         self._rate = request.rate
         self._named = request.is_named and not (request.eligible or question.intake)
         self._is_chosen = bool(request.is_named or request.eligible or question.intake)  # and not by us
@@ -60,7 +72,9 @@ class PrivateExchange:
 
     def locally(self) -> Question:
         """The question that has each client add its own noise."""
-        return self._with(Perturb(self._clip, self._clip * self._noise, self._number))
+        frozen, assumed = self._frozen
+        deviation, variances = self._clip * self._noise, [] if self._is_averaged else self._variances
+        return self._with(Perturb(self._clip, deviation, self._number, variances, frozen=frozen, assumed=assumed))
 
     def centrally(
         self, add_up: Callable[[Question, float], tuple[Gathered, dict[int, bytes]]]
@@ -75,18 +89,26 @@ class PrivateExchange:
 
     def released(self, gathered: Gathered) -> Gathered:
         self._ledger.release()
-        return replace(gathered, metrics=dict(self.metrics))
+        value = gathered.value
+        if self._is_averaged and not isinstance(self._privacy, CentralDP):
+            value = floored(value, self._variances, self._clip * self._noise / math.sqrt(len(gathered.clients)))
+            kept = unmoved(self._basis(), self._frozen.places)  # even a mean of equal numbers is rounded
+            value = replace_leaves(value, {where: kept[where] for where in self._frozen.places})
+        return replace(gathered, value=value, metrics=dict(self.metrics))
+
+    def _basis(self) -> Basis:
+        terms = self._asker.terms(self._question, Spool(self._asker.folder.journal.spools))
+        return self._question.wrapping.basis(terms, self._question.arguments)
 
     def _add_up_with_noise(self, add_up: Callable[[Question, float], tuple[Gathered, dict[int, bytes]]]) -> Value:
         privacy, question = self._privacy, self._question
         assert isinstance(privacy, CentralDP)
-        basis = question.wrapping.basis(
-            self._asker.terms(question, Spool(self._asker.folder.journal.spools)), question.arguments
-        )
-        differences = protected(basis)
+        basis, (frozen, assumed) = self._basis(), self._frozen
+        differences = protected(basis, frozen)
         total, versions = np.zeros(differences.size + 1), dict[int, bytes]()
         if self._cohort.members:
-            clipped = replace(self._with(Clip(self._clip)), like=Layout(total), aggregate=Sum())
+            step = Clip(self._clip, frozen=frozen, assumed=assumed)
+            clipped = replace(self._with(step), like=Layout(total), aggregate=Sum())
             gathered, versions = add_up(clipped, max(self._clip, 0.5))
             total += gathered.value if gathered.clients else 0
 
@@ -103,12 +125,13 @@ class PrivateExchange:
             share = min(max(within[0] / expected + 0.5, -1), 2)
             next_clip = self._clip * math.exp(-_CLIP_LEARNING_RATE * (share - privacy.clip_quantile))
         if isinstance(question.aggregate, Mean):
-            mean = differences.applied(update / expected, basis.origin)
+            mean = differences.applied(update / expected, unmoved(basis, frozen))
+            mean = floored(mean, self._variances, for_update * self._clip / expected)
             if not all(np.isfinite(leaf).all() for leaf in flatten(mean).values()):
                 raise UsageError("the noise is too large for the model's dtype; lower clip, or allow a larger epsilon")
             return mean, next_clip, versions
-        wide = Layout(map_leaves(_widened, basis.like.blank()))
-        return protected(replace(basis, terms=replace(basis.terms, like=wide))).applied(update, {}), next_clip, versions
+        wide = replace(basis, terms=replace(basis.terms, like=Layout(map_leaves(_widened, basis.like.blank()))))
+        return protected(wide, frozen).applied(update, unmoved(wide, frozen)), next_clip, versions
 
     def _with(self, step: Step) -> Question:
         """Compression stays outermost: it must work on the noisy update, and be undone before clipping."""

@@ -1,10 +1,12 @@
 """What `privacy=` takes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from covey.core import checks
 from covey.core.errors import UsageError
+from covey.federated.differences import check_patterns
 
 MIN_NOISE, MAX_NOISE = 1e-3, 1e6
 _MIN_KEY_BYTES = 16
@@ -17,6 +19,9 @@ class Privacy:
     epsilon: float | None = None
     delta: float = 1e-5
     max_participations: int | None = None
+    # Not in the repr, which names the account that a run's noise and clip are kept under.
+    frozen: Sequence[str] = field(default=(), repr=False)
+    unfrozen: Sequence[str] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         checks.number("clip", self.clip, least=1e-20, most=1e20)
@@ -29,6 +34,8 @@ class Privacy:
             checks.number("epsilon", self.epsilon, above=0)
         if self.max_participations is not None:
             checks.whole_number("max_participations", self.max_participations, least=1)
+        check_patterns("frozen", self.frozen)
+        check_patterns("unfrozen", self.unfrozen)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +59,9 @@ class CentralDP(Privacy):
         epsilon: What the whole run may spend. The loop ends before the round that would spend more.
         delta: The other half of the guarantee. Keep it well below one over the number of clients.
         max_participations: No client is asked more often, and epsilon counts only so many rounds.
+        frozen: Patterns, such as "backbone.*", for arrays of the model that stay as they are and get no noise.
+            So do the frozen parameters and constant buffers that `get_weights` has seen on the server.
+        unfrozen: Patterns for arrays that tasks change, though `get_weights` has seen them frozen or as buffers.
         clip_quantile: Start at `clip` and move it towards this quantile of the updates' norms, as in
             Andrew et al., "Differentially Private Learning with Adaptive Clipping", 2021.
         key: The secret behind noise and cohorts, to repeat a run. By default each run makes its own.

@@ -1,24 +1,43 @@
 """What privacy does to one client's result. Its weight and metrics would leak, so they never leave the client."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
 from covey.core import codec
-from covey.core.arrays import Array, is_integral
+from covey.core.arrays import Array, dtype_named, is_integral
+from covey.core.values import Value, Where, locate
 from covey.federated.called import CalledClient
 from covey.federated.client import Result
 from covey.federated.differences import Differences, norm
 from covey.federated.keystream import add_noise, derive
+from covey.federated.layout import flatten
+from covey.federated.privacy.frozen import floored
 from covey.federated.vetting import Refused
 from covey.federated.wrapping import Basis, Inner, Step
 
+# A task may hold a frozen weight in 16 bits, and send it back rounded.
+_ROUNDING = {"rtol": 2**-8, "atol": 2**-24}
 
-def protected(basis: Basis) -> Differences:
-    """Every leaf but the model's integers. A step counter would use up the whole norm, so it stays as it was sent."""
-    return Differences(
-        basis.like, basis.origin, lambda where, dtype: not (is_integral(dtype) and where in basis.origin)
-    )
+
+def protected(basis: Basis, frozen: Sequence[Where]) -> Differences:
+    """Every leaf but the frozen ones and the model's integers. A step counter would use up the whole norm."""
+    fixed = set(frozen)
+
+    def is_protected(where: Where, dtype: str) -> bool:
+        return where not in fixed and not (is_integral(dtype) and where in basis.origin)
+
+    return Differences(basis.like, basis.origin, is_protected)
+
+
+def unmoved(basis: Basis, frozen: Sequence[Where]) -> dict[Where, Value]:
+    """What stands for the leaves that are not protected: the model's own, or zeros where results are changes."""
+    arrays = dict(basis.origin)
+    for where in frozen:
+        dtype, shape = basis.like.leaves[where]
+        arrays[where] = np.array(np.broadcast_to(arrays.get(where, 0), shape), dtype_named(dtype))
+    return arrays
 
 
 def clip(vector: Array, bound: float) -> bool:
@@ -32,29 +51,54 @@ def clip(vector: Array, bound: float) -> bool:
 
 
 @dataclass(frozen=True)
-class Clip(Step):
+class _PrivateStep(Step):
+    """Nothing that a task does to the `frozen` arrays reaches the result."""
+
+    _: KW_ONLY
+    frozen: Sequence[Where] = ()
+    assumed: Sequence[Where] = ()
+
+    def _value(self, inner: Inner, basis: Basis) -> Value:
+        """Run the task. One that trains what the server takes for frozen would work in vain, so it is refused."""
+        value = basis.checked(inner(), basis.like.narrow).value
+        flat = flatten(value)
+        for where in self.assumed:
+            found, expected = flat[where], basis.origin.get(where, 0)
+            if np.any(found != expected) and not np.allclose(np.float64(found), np.float64(expected), **_ROUNDING):
+                raise Refused(
+                    f"changed {locate(where)}, which is frozen or a buffer in the server's model. Name it in the "
+                    "privacy option unfrozen=[...] to train it under noise, or in frozen=[...] to keep it as it is"
+                )
+        return value
+
+
+@dataclass(frozen=True)
+class Clip(_PrivateStep):
     """Gives the clipped update, and after it +1/2 if that needed no clipping, or else -1/2."""
 
     bound: float
 
     def perform(self, inner: Inner, client: CalledClient, basis: Basis) -> Result:
-        return Result(basis.checked(inner()).value)
+        return Result(self._value(inner, basis))
 
     def receive(self, result: Result, basis: Basis) -> Result:
-        vector = protected(basis).of(basis.checked(result).value)
+        vector = protected(basis, self.frozen).of(basis.checked(result).value)
         within = clip(vector, self.bound)
         return Result(np.append(vector, within - 0.5))
 
 
 @dataclass(frozen=True)
-class Perturb(Step):
+class Perturb(_PrivateStep):
+    """Gives the model moved by the clipped update and this client's own noise."""
+
     bound: float
     deviation: float
     charge: int
+    variances: Sequence[Where] = ()  # to be kept positive in this one result
 
     def perform(self, inner: Inner, client: CalledClient, basis: Basis) -> Result:
-        differences = protected(basis)
-        vector = differences.of(basis.checked(inner()).value)
+        differences = protected(basis, self.frozen)
+        vector = differences.of(self._value(inner, basis))
         clip(vector, self.bound)
         given = client.member.config.get("privacy_key")
         secret = client.store.secret(client.index) if given is None else str(given).encode()
@@ -62,7 +106,8 @@ class Perturb(Step):
         # gets other noise, which cannot be subtracted away.
         key = derive(secret, "noise", client.index, self.charge, self.deviation, codec.digest(vector))
         add_noise(vector, key, self.deviation)
-        return Result(differences.applied(vector, basis.origin))
+        noisy = differences.applied(vector, unmoved(basis, self.frozen))
+        return Result(floored(noisy, self.variances, self.deviation))
 
     def receive(self, result: Result, basis: Basis) -> Result:
         return Result(result.value)

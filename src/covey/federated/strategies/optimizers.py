@@ -10,17 +10,17 @@ import numpy as np
 
 from covey.core import checks, values
 from covey.core.arrays import Array, Arrays
-from covey.core.errors import UsageError
 from covey.core.values import Value, Where
-from covey.federated.differences import Differences, is_learned
-from covey.federated.layout import flatten
+from covey.federated.differences import Differences, check_patterns, dotted, find_variances, is_learned
+from covey.federated.layout import flatten, replace_leaves
 from covey.federated.state import State
 from covey.federated.strategies.strategy import Ask, Strategy
+from covey.federated.weights.roles import Role, roles_of
 
 
 @dataclass(frozen=True)
 class ServerOptimizer(Strategy, ABC):
-    """Integers, BatchNorm's statistics and the arrays whose names match a pattern in `averaged` are only averaged."""
+    """Integers, statistics, buffers and the arrays whose names match a pattern in `averaged` are only averaged."""
 
     lr: float = 1.0
     _: KW_ONLY
@@ -28,8 +28,7 @@ class ServerOptimizer(Strategy, ABC):
 
     def __post_init__(self) -> None:
         checks.number("lr", self.lr, above=0)
-        if isinstance(self.averaged, str) or not all(isinstance(pattern, str) for pattern in self.averaged):
-            raise UsageError(f"averaged= takes a list of patterns, such as ['*.ema'], not {self.averaged!r}")
+        check_patterns("averaged", self.averaged)
 
     def _start(self) -> list[float]:
         """The first value of each moment."""
@@ -44,7 +43,11 @@ class ServerOptimizer(Strategy, ABC):
         dtype = (
             np.float64 if any(np.asarray(leaf).dtype == np.float64 for _, leaf in values.leaves(model)) else np.float32
         )
-        return {"moments": [np.full(size, start, dtype) for start in self._start()]}
+        buffers = {where for where, role in roles_of(model).items() if role is Role.BUFFER}
+        return {
+            "moments": [np.full(size, start, dtype) for start in self._start()],
+            "unstepped": sorted(buffers | find_variances(flatten(model)), key=repr),
+        }
 
     def _train(self, ask: Ask, state: State) -> Mapping[str, Any]:
         trained = self._gather(ask)
@@ -55,13 +58,16 @@ class ServerOptimizer(Strategy, ABC):
     def _move(self, state: State, mean: Value) -> None:
         differences = self._differences(state.model)
         direction, *moments = self._step(differences.of(mean), *(old.astype(np.float64) for old in state.moments))
-        state.model = differences.applied(self.lr * direction, flatten(mean))
+        means = flatten(mean)
+        stepped = differences.applied(self.lr * direction, means)
+        # These keep their places among the moments, whose length a stored run has fixed.
+        state.model = replace_leaves(stepped, {where: means[where] for where in state.unstepped})
         for old, new in zip(state.moments, moments, strict=True):
             np.clip(new, np.finfo(old.dtype).min, np.finfo(old.dtype).max, out=old, casting="same_kind")
 
     def _differences(self, model: Value) -> Differences:
         def is_stepped(where: Where, dtype: str) -> bool:
-            name = ".".join(map(str, where))
+            name = dotted(where)
             return is_learned(where, dtype) and not any(fnmatchcase(name, pattern) for pattern in self.averaged)
 
         return Differences.around(model, is_stepped)

@@ -10,7 +10,7 @@ import numpy as np
 
 from covey.core.arrays import Arrays, as_array, dtype_name
 from covey.core.errors import UsageError, sample
-from covey.federated.weights import estimators, keras_layers, pytrees, tf_modules, torch_modules
+from covey.federated.weights import estimators, keras_layers, pytrees, roles, tf_modules, torch_modules
 from covey.federated.weights.view import View
 
 Model = TypeVar("Model")
@@ -22,6 +22,8 @@ _FRAMEWORKS = (keras_layers.view, torch_modules.view, tf_modules.view, estimator
 def get_weights(model: object, *, trainable: bool = False) -> Arrays:
     """Copy a model's weights into a flat dict of NumPy arrays.
 
+    On the server, this also tells Covey which of them are frozen or buffers, so that noise leaves those alone.
+
     Args:
         model: A torch module or fastai `Learner`, a Keras layer, a `tf.Module`, a JAX pytree, or a linear model or
             MLP of scikit-learn.
@@ -32,7 +34,9 @@ def get_weights(model: object, *, trainable: bool = False) -> Arrays:
     chosen = {name: weight for name, weight in view.weights.items() if weight.trainable or not trainable}
     if not chosen:
         raise UsageError(f"every weight of this {view.kind} is frozen; unfreeze some, or leave out trainable=True")
-    return {name: np.array(as_array(weight.tensor), order="C") for name, weight in chosen.items()}
+    arrays = {name: np.array(as_array(weight.tensor), order="C") for name, weight in chosen.items()}
+    roles.record(arrays, {name: weight.role for name, weight in chosen.items()})
+    return arrays
 
 
 def set_weights(model: Model, arrays: Mapping[str, Any]) -> Model:

@@ -34,7 +34,12 @@ def weights_of(layer: Any) -> dict[str, Weight]:
     for name, variable in _named(layer):
         names.setdefault(id(variable), name)
     trainable = set(map(id, layer.trainable_weights))
-    return {names[id(variable)]: Weight(variable, id(variable) in trainable) for variable in layer.weights}
+    # Freezing a layer leaves its variables in the list of those that were made trainable.
+    parameters = {id(variable) for inner in layer._flatten_layers() for variable in inner._trainable_variables}
+    return {
+        names[id(variable)]: Weight(variable, id(variable) in trainable, id(variable) in parameters)
+        for variable in layer.weights
+    }
 
 
 def assign(model: object, weights: dict[str, Weight], arrays: Arrays) -> object:

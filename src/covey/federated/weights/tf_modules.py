@@ -26,6 +26,12 @@ def _walk(tf: Any, thing: Any, path: tuple[str, ...], seen: dict[int, object]) -
         return
     seen[id(thing)] = thing
     variables: Any = (tf.Variable, getattr(sys.modules.get("keras"), "Variable", ()))
+    if keras_layers.is_layer(thing):
+        for name, weight in keras_layers.weights_of(thing).items():
+            if id(weight.tensor) not in seen:
+                seen[id(weight.tensor)] = weight.tensor
+                yield ".".join((*path, name)), weight._replace(trainable=weight.tensor.trainable)
+        return
     if isinstance(thing, variables):
         yield ".".join(path), Weight(thing, thing.trainable)
     for step, child in _children(tf, thing):
@@ -33,8 +39,6 @@ def _walk(tf: Any, thing: Any, path: tuple[str, ...], seen: dict[int, object]) -
 
 
 def _children(tf: Any, thing: Any) -> Iterable[tuple[object, Any]]:
-    if keras_layers.is_layer(thing):
-        return [(name, weight.tensor) for name, weight in keras_layers.weights_of(thing).items()]
     if isinstance(thing, tf.Module):  # TensorFlow's own records of what it tracks start with _self_
         return [(name, child) for name, child in sorted(vars(thing).items()) if not name.startswith("_self_")]
     if isinstance(thing, Mapping):

@@ -53,7 +53,10 @@ def view(model: Any) -> View | None:
         module.load_state_dict(chosen, strict=False)
         return model
 
-    weights = {name: Weight(state[key], state[key].requires_grad) for name, key in keys.items()}
+    weights = {
+        name: Weight(state[key], state[key].requires_grad, isinstance(state[key], torch.nn.Parameter))
+        for name, key in keys.items()
+    }
     return View(type(module).__name__, weights, write, "keep its layers in attributes or an nn.ModuleList")
 
 

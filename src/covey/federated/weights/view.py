@@ -8,11 +8,17 @@ import numpy as np
 
 from covey.core.arrays import Arrays
 from covey.core.errors import UsageError, sample
+from covey.federated.weights.roles import Role
 
 
 class Weight(NamedTuple):
     tensor: Any
     trainable: bool
+    is_parameter: bool = False  # if it is not trainable: it has been frozen, and is no buffer
+
+    @property
+    def role(self) -> Role:
+        return Role.TRAINED if self.trainable else Role.FROZEN if self.is_parameter else Role.BUFFER
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,8 @@
 """A model that clients train in 16 bits moves as one in float32 does."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,6 +13,7 @@ from covey import federated as fed
 from covey.core.errors import CoveyError
 from covey.federated import Result, RoundFailed
 from covey.federated.layout import Layout
+from tests.federated import stored_half_app
 from tests.federated.apps import run_server
 
 ROUNDS = 12
@@ -115,3 +119,11 @@ def test_a_widened_layout_travels():
     arrived = Layout.outlined(narrow.widened().outline(), "int64")
     assert (arrived, arrived.narrow) == (Layout({"a": np.ones((2, 3), np.float32), "b": [1, None, np.ones(2)]}), narrow)
     assert Layout(arrived.blank()) == arrived
+
+
+def test_a_stored_run_without_a_remainder_goes_on(tmp_path):
+    """The folder is what `stored_half_app` left when it crashed. Never make it anew."""
+    out = shutil.copytree(Path(__file__).parents[1] / "stored/run-2-half", tmp_path / "stored")
+    found = stored_half_app.app.run(clients=4, workers=0, out=out, resume=True, force=True)
+    assert (found.model["w"].dtype, found.model["w"].tolist()) == (bfloat16, [2] * 3)
+    assert found.metrics == stored_half_app.app.run(clients=4, workers=0).metrics

@@ -144,7 +144,7 @@ def of_words():
         "states": list(map(str, states.State)),
         "kinds": list(map(str, states.Kind)),
         "files of a federated run": [states.MODEL, states.METRICS, states.TIMELINE, states.REPORT],
-        "folders of other jobs": list(states.OUTPUT_FOLDERS),
+        "folders of other jobs": list(states.KEPT_FOLDERS),
     }
 
 

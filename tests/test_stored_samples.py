@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from pydantic import TypeAdapter
 
 import covey
+from covey.coordinator import archive
 from covey.coordinator.server import owner_of
 from covey.coordinator.store import access, jobs
 from covey.coordinator.store.database import Database
@@ -23,7 +24,7 @@ from covey.federated import Client, journal
 from covey.federated.sites import read_sites
 from covey.jobs import ScriptJob, job_file, options
 from covey.node.owner import Owner
-from covey.protocol import bundle, signing, tokens
+from covey.protocol import bundle, signing, tokens, url_outputs
 from covey.protocol.messages import Terms
 from covey.protocol.pilots import Ticket
 from covey.protocol.specs import FederatedSpec, Spec
@@ -47,9 +48,11 @@ def test_each_format_has_a_sample_of_its_latest_version():
         "elastic/launching/queues.py": "shards-{}",
         "elastic/launching/history.py": "history-{}.json",
         "runtimes/ledger.py": "runtimes-{}",
+        "coordinator/archive.py": "job-files-{}",
+        "protocol/url_outputs.py": "out-url-{}",
         "federated/attendance.py": "timeline-{}.jsonl",
     }
-    inside_deployments = {"coordinator/archive.py": 1, "node/identity.py": 1, "node/device/diary.py": 1}
+    inside_deployments = {"node/identity.py": 1, "node/device/diary.py": 1}
     advice = "a new format, or a new version of one, needs a sample; see CONTRIBUTING.md"
     del declared["federated/report.py"]  # a report holds the code that reads it
     assert {name: declared[name] for name in declared.keys() - samples.keys()} == inside_deployments, advice
@@ -114,6 +117,16 @@ def test_a_coordinator_knows_its_claims_and_its_pilots(tmp_path):
     assert (pilot.pledge, pilot.pledge.job) == (ticket.pledge, job.id)
     assert db.run_now(access.find_token, tokens.hashed(credential)).name == pilot.name
     db.close()
+
+
+def test_a_jobs_files_are_listed_from_a_coordinator_and_fetched_from_a_url(tmp_path):
+    index = archive.read_index(STORED / "job-files-2/index.json")
+    assert (index["work/a"].modified, index["replicas/worker-0/work/a"].replica) == (10**18, "worker-0")
+    url = f"file://{STORED}/out-url-1"
+    assert url_outputs.listing(url, "5ec8d27890", ["work"]).keys() == index.keys()
+    assert url_outputs.fetch(url, list(index), str(tmp_path)) == []
+    assert {name: digest_of(tmp_path / name)[0] for name in index} == {name: index[name].digest for name in index}
+    assert (tmp_path / "work/a").stat().st_mtime_ns == 10**18
 
 
 def test_a_job_file_means_what_it_did():

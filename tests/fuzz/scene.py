@@ -167,7 +167,8 @@ class Scene:
                     "report": [{"port": 1, "done_with": 0, "absent": [], "unfit": {"aaa-0-1": "a"}, "record": RECORD}],
                     "log": [{"offset": 10**9, "text": "a\n"}],
                     "exit": [{"cause": "exit", "detail": "a", "age": 1, "peak_memory": 1, "is_final": True}],
-                    "files": [{"files": {"a/b": DIGEST, "c": None}}],
+                    "files": [{"files": {"a/b": {"digest": DIGEST, "modified": 1}, "c": {"digest": None}}}],
+                    "file-locks": [{"holder": "a", "names": ["a/b"]}],
                 }.get(part, [])
             case ["leader", "exchanges"]:
                 return [{"call": self._call(), "cohort": [[0, "a"]]}]
@@ -256,7 +257,7 @@ class Scene:
 
     def _leave_file(self, replica):
         self.agent.call("PUT", f"/v1/agent/replicas/{replica}/blobs/{upload(self.agent)}")
-        self.agent.call("PATCH", f"/v1/agent/replicas/{replica}/files", {"files": {"a/b": DIGEST}})
+        self.agent.call("PATCH", f"/v1/agent/replicas/{replica}/files", {"files": {"a/b": {"digest": DIGEST}}})
 
     def sign(self, path, body):
         return self.hand.prover._sign(path, body)

@@ -118,7 +118,7 @@ def test_only_the_lost_replica_moves_and_its_old_self_is_stopped_and_not_believe
         print("up")
         until("go" if primary else "never")
     """
-    job = stage.submit(code, replicas=2, cpu=2)
+    job = stage.submit(code, replicas=2, cpu=2, grace=2)
     stage.see(job, "[primary] up", "[worker-0] up")
     stage.node("n2")
     relay.is_down = True
@@ -184,7 +184,7 @@ def test_a_stopped_workers_shard_of_the_model_is_kept(stage):
     stage.node("n0")
     stage.node("n1")
     code = "(model / replica).write_text('1'); print('saved', replica); until('end' if primary else 'never')"
-    job = stage.submit(code, replicas=2, cpu=2)
+    job = stage.submit(code, replicas=2, cpu=2, grace=0.5)
     stage.see(job, "saved worker-0")
     stage.open("end")
     assert (stage.end(job), saved(stage, job)) == ("succeeded", ["model/primary", "model/worker-0"])

@@ -150,13 +150,23 @@ def test_inputs_outputs_and_checkpoints_go_through_s3(s3, stage, tmp_path, monke
     stage.cluster.kill(stage.cluster.nodes["n0"])
     stage.node("n0")
     assert (stage.end(job), job.logs().splitlines()[-1]) == ("succeeded", "resumed from 7")
-    assert system.find("bucket/run") == [
+    assert [path for path in system.find("bucket/run") if "/.covey" not in path] == [
         "bucket/run/checkpoints/step",
         "bucket/run/model/copy [1].csv",
         "bucket/run/unrelated",
     ]
     stage.cluster("pull", job.id, "--out", "pulled", env=stage.cluster.env | login)
     assert (tmp_path / "pulled/model/copy [1].csv").read_text() == "1,2"
+
+    second = stage.submit("pass", out="s3://bucket/run", secrets=login)
+    assert (stage.end(second), f"holds the files of job {job.id}" in second.reason) == ("failed", True)
+    code = 'print("found", os.path.getmtime(checkpoints / "step"))'
+    second = stage.submit(code, out="s3://bucket/run", secrets=login, resume=True)
+    assert stage.end(second) == "succeeded"
+    assert f"found {(tmp_path / 'pulled/checkpoints/step').stat().st_mtime}" in second.logs()
+    system.pipe("bucket/run/checkpoints/step", b"6")
+    said = stage.cluster("pull", job.id, "--out", "again", env=stage.cluster.env | login, status=1).stderr
+    assert "damaged or missing, and were not fetched: checkpoints/step." in said
 
     lost = stage.submit('(model / "m").write_text("weights")', out="s3://no-such-bucket/run", secrets=login)
     assert (stage.end(lost), lost.logs().count("began")) == ("failed", 0)
@@ -165,7 +175,7 @@ def test_inputs_outputs_and_checkpoints_go_through_s3(s3, stage, tmp_path, monke
     system.mkdir("doomed")
     lost = stage.submit('until("gone"); (model / "m").write_text("weights")', out="s3://doomed/run", secrets=login)
     stage.see(lost, "began")
-    system.rmdir("doomed")
+    system.rm("doomed", recursive=True)
     stage.open("gone")
     assert (stage.end(lost), lost.reason.endswith("The coordinator has them, for `covey pull`")) == ("failed", True)
     assert [path.read_text() for path in lost.pull(tmp_path / "rescued")] == ["weights"]

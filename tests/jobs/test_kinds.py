@@ -64,7 +64,9 @@ def test_a_secret_reaches_the_job_and_nothing_else(any_kind):
 
 
 def test_the_primary_decides_and_the_rest_are_stopped(any_kind):
-    job = any_kind.submit("until('go' if primary else 'never')", replicas=2, pools={"evaluator": {}}, cpu=0.5)
+    job = any_kind.submit(
+        "until('go' if primary else 'never')", replicas=2, pools={"evaluator": {}}, cpu=0.5, grace=0.5
+    )
     any_kind.see(job, "[primary] began", "[worker-0] began", "[evaluator-0] began")
     assert (job.state, job.logs("worker-0")) == ("running", "began worker-0 1\n")
     any_kind.open("go")

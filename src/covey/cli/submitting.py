@@ -48,7 +48,7 @@ def deploy(
         with reported(goes_on(id)):
             _follow(link, id, trackers)
         out = out or runs.claim_out(request["name"])
-        paths = {path.name: path for path in pulling.pull(link, id, out)}
+        paths = {str(path.relative_to(out)): path for path in pulling.pull(link, id, out)}
     lines = paths[METRICS].read_text().splitlines()
     progress.print_result(out, [json.loads(line) for line in lines], MODEL in paths)
 

@@ -1,79 +1,107 @@
-"""What custom jobs leave: blobs, and an index that gives them names and changes in one step.
+"""What jobs leave: blobs, and an index that gives them names and changes in one step.
 
-jobs/ID/files/index.json   {"format": 1, "files": {NAME: DIGEST}}
+jobs/ID/files/index.json   {"format": 2, "files": {NAME: {"digest": DIGEST, ...}}}, and a checksum of that
+jobs/ID/files/indexed      is there once the index has been, so that its loss is noticed
 jobs/ID/files/blobs/DIGEST
 
+A federated job's files stay in its run's folder, and its index has their checksums as they were when it ended.
+In format 1, the index has no checksum, and only the digest for each name.
 No name of a job's choosing is ever a path on this machine.
 """
 
 import asyncio
-import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from covey.coordinator.file_locks import FileLocks
 from covey.coordinator.home import Home
 from covey.coordinator.store.database import Conflict
 from covey.core import files
-from covey.core.blobs import Blobs
+from covey.core.blobs import Blobs, digest_of, is_digest
+from covey.core.errors import CoveyError, Damaged
+from covey.protocol import stored_files
 from covey.protocol.messages import Output
 from covey.protocol.states import MAX_OUTPUT_FILES
+from covey.protocol.stored_files import Change, StoredFile, Writer
 
-FORMAT = 1
+FORMAT = 2
+_RECENT_INDEXES = 4
 
 
 class Archive:
+    """The files that the coordinator keeps for its jobs."""
+
     def __init__(self, home: Home) -> None:
+        self.locks = FileLocks()
         self._home = home
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._recent: dict[str, Mapping[str, StoredFile]] = {}
 
     def blobs(self, job: str) -> Blobs:
+        """The contents of the job's files."""
         return Blobs(self._home.job(job).files / "blobs")
 
-    def index(self, job: str) -> dict[str, str]:
-        with suppress(FileNotFoundError):
-            return dict(json.loads(self._index_path(job).read_bytes())["files"])
-        return {}
+    async def index(self, job: str) -> Mapping[str, StoredFile]:
+        """The job's files, by name. Raises `Damaged` if the index is."""
+        return await asyncio.to_thread(read_index, self._index_path(job))
 
-    async def listing(self, job: str) -> list[Output]:
-        def read() -> list[Output]:
-            blobs, index, found = self.blobs(job), self.index(job), []
-            for name in sorted(index):
-                tried = None
-                while (digest := index.get(name)) and digest != tried:
-                    try:
-                        found.append(Output(name=name, digest=digest, size=blobs.path(digest).stat().st_size))
-                        break
-                    except FileNotFoundError:  # replaced since the index was read
-                        tried, index = digest, self.index(job)
-            return found
+    async def find(self, job: str, name: str, digest: str | None) -> StoredFile | None:
+        """One of the job's files. With the `digest` from an earlier listing, the index need not be read again."""
+        file = self._recent.get(job, {}).get(name)
+        if not (file and file.digest == digest):
+            self._recent[job] = index = await self.index(job)
+            self._recent = dict(list(self._recent.items())[-_RECENT_INDEXES:])
+            file = index.get(name)
+        return file if file and digest in (None, file.digest) else None
 
-        return await asyncio.to_thread(read)
-
-    async def change(self, job: str, changes: Mapping[str, str | None]) -> None:
+    async def change(self, job: str, changes: Mapping[str, Change], writer: Writer) -> None:
+        """Make all the changes at once, and durably. The new files' blobs have been handed in."""
         async with self._turns[job]:
-            await asyncio.to_thread(self._change, job, changes)
+            await asyncio.to_thread(self._change, job, changes, writer)
+
+    def record_run(self, job: str) -> None:
+        """Record the checksums of a federated job's outputs. Call it when nothing writes to them any more."""
+        if outputs := self._home.job(job).outputs():
+            write_index(self._index_path(job), describe(outputs))
+
+    def has_index(self, job: str) -> bool:
+        """Whether any of the job's files has ever been recorded."""
+        return any(path.exists() for path in (self._index_path(job), self._index_path(job).with_name("indexed")))
 
     async def close(self, job: str) -> None:
-        """Delete the blobs that never got a name."""
+        """Record an ended run's checksums, and delete the blobs that never got a name, unless the index is damaged."""
         async with self._turns[job]:
-            await asyncio.to_thread(lambda: self.blobs(job).sweep(set(self.index(job).values())))
+            with suppress(CoveyError, OSError):
+                await asyncio.to_thread(self.record_run, job)
+                named = {file.digest for file in (await self.index(job)).values()}
+                await asyncio.to_thread(self.blobs(job).sweep, named)
         self._turns.pop(job, None)
+        self.locks.forget(job)
 
-    def _change(self, job: str, changes: Mapping[str, str | None]) -> None:
-        blobs, before = self.blobs(job), self.index(job)
-        after = {name: digest for name, digest in {**before, **changes}.items() if digest}
-        if len(after) > MAX_OUTPUT_FILES:
+    def _change(self, job: str, changes: Mapping[str, Change], writer: Writer) -> None:
+        blobs, before = self.blobs(job), read_index(self._index_path(job))
+        after = dict(before)
+        for name, change in changes.items():
+            placement = stored_files.place(name, change, writer, after)
+            if placement.moves_aside_to:
+                after[placement.moves_aside_to] = after[name]
+            if placement.target and change.file:
+                if not (path := blobs.path(change.file.digest)).exists():
+                    raise Conflict("a file's blob has not been handed in")
+                after[placement.target] = replace(change.file, size=path.stat().st_size, replica=writer.replica)
+            for deleted in placement.deletes:
+                after.pop(deleted, None)
+        # Counted apart, so that a crowded working folder cannot keep a model out.
+        if max(Counter(map(stored_files.is_working_file, after)).values(), default=0) > MAX_OUTPUT_FILES:
             raise TooManyFiles(
                 f"the coordinator keeps at most {MAX_OUTPUT_FILES:,} files of a job; give it an `out` URL"
             )
-        if not all(blobs.path(digest).exists() for digest in changes.values() if digest):
-            raise Conflict("a file's blob has not been handed in")
         if after != before:
-            with files.replacing(self._index_path(job)) as draft:
-                draft.write_text(json.dumps({"format": FORMAT, "files": after}))
-        for digest in set(before.values()) - set(after.values()):
+            write_index(self._index_path(job), after)
+        for digest in {file.digest for file in before.values()} - {file.digest for file in after.values()}:
             blobs.path(digest).unlink(missing_ok=True)
 
     def _index_path(self, job: str) -> Path:
@@ -81,4 +109,58 @@ class Archive:
 
 
 class TooManyFiles(Exception):
-    pass
+    """A change would give a job more files than the coordinator keeps."""
+
+
+def as_outputs(index: Mapping[str, StoredFile]) -> list[Output]:
+    """The files as the API lists them."""
+    return [
+        Output(name=name, size=file.size, digest=file.digest, modified=file.modified, executable=file.is_executable)
+        for name, file in sorted(index.items())
+    ]
+
+
+def describe(paths: Mapping[str, Path]) -> dict[str, StoredFile]:
+    """Read these files as they are now, less any that a running job has just deleted."""
+    found = {}
+    for name, path in paths.items():
+        with suppress(FileNotFoundError):
+            found[name] = StoredFile(*digest_of(path), path.stat().st_mtime_ns)
+    return found
+
+
+def write_index(path: Path, index: Mapping[str, StoredFile]) -> None:
+    """Replace an index in one durable step."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with files.replacing(path) as draft:
+        draft.write_bytes(stored_files.encode_index({"format": FORMAT, "files": index}))
+    with suppress(OSError):
+        path.with_name("indexed").touch()
+
+
+def read_index(path: Path) -> Mapping[str, StoredFile]:
+    """Read an index, which is empty if none has been written. Raises `Damaged` if it is damaged or lost."""
+    was_written = path.with_name("indexed").exists()
+    try:
+        return _decoded(path.read_bytes(), path)
+    except FileNotFoundError:
+        if was_written:
+            raise Damaged(f"{_described(path)} is damaged: it has gone missing") from None
+        return {}
+
+
+def _decoded(data: bytes, path: Path) -> Mapping[str, StoredFile]:
+    fields = stored_files.decode_index(data, _described(path), unchecked_format=1)
+    if fields["format"] > FORMAT:
+        raise CoveyError(f"a newer Covey has written {path}; upgrade the coordinator")
+    if fields["format"] == FORMAT:
+        return {name: StoredFile(**file) for name, file in fields["files"].items()}
+    digests = fields.get("files")
+    if not (isinstance(digests, dict) and all(isinstance(one, str) and is_digest(one) for one in digests.values())):
+        raise Damaged(f"{_described(path)} is damaged")
+    blobs = {name: path.with_name("blobs") / digest for name, digest in digests.items()}
+    return {name: StoredFile(blob.name, blob.stat().st_size if blob.exists() else 0) for name, blob in blobs.items()}
+
+
+def _described(path: Path) -> str:
+    return f"the coordinator's index of the job's files, {'/'.join(path.parts[-4:])},"

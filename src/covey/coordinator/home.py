@@ -1,11 +1,20 @@
 """The coordinator's folder."""
 
+import json
+import os
+import re
 import shutil
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 
+from covey.core import files
 from covey.core.blobs import Blobs
+from covey.core.errors import Damaged
+from covey.protocol.states import JOURNAL
+
+_DRAFT = re.compile(r"/\.[^/]*\.draft$")
 
 
 @dataclass(frozen=True)
@@ -45,12 +54,44 @@ class JobFolder:
         """What a custom job has left."""
         return self.path / "files"
 
+    def write_secrets(self, secrets: Mapping[str, str]) -> None:
+        """Keep a job's secrets in a file that only the coordinator's user can read, with a checksum."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with files.replacing(self.secrets) as draft:
+            draft.unlink(missing_ok=True)
+            draft.touch(0o600)
+            draft.write_bytes(b"".join(files.with_checksum([json.dumps(secrets).encode()])))
+
+    def read_secrets(self, names: Collection[str]) -> dict[str, str]:
+        """The values of the job's secrets, which have these names. Raises `Damaged` if the file is."""
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError, Damaged):
+            stored = self.secrets.read_bytes() if names else b"{}"
+            secrets = json.loads(bytes(files.verified(stored, self.secrets, may_lack=True)))
+            return {name: secrets[name] for name in names}
+        raise Damaged("the coordinator's file of the job's secrets, secrets.json, is damaged; submit the job again")
+
     def outputs(self) -> dict[str, Path]:
-        """The files at the top of the run's folder. The journal stays here."""
-        paths = sorted(self.run.glob("[!.]*"))
-        return {
-            path.name: path for path in paths if path.name.isprintable() and path.is_file() and not path.is_symlink()
-        }
+        """The files in the run's folder, at any depth, by their names within it."""
+        found: dict[str, Path] = {}
+        for parent, folders, names in os.walk(self.run):
+            prefix = f"{parent}/".removeprefix(f"{self.run}/")
+            folders[:] = [name for name in folders if self._may_hold_outputs(prefix + name)]
+            found |= {prefix + name: path for name in names if (path := self.output(prefix + name))}
+        return dict(sorted(found.items()))
+
+    def output(self, name: str) -> Path | None:
+        """The run's output of this name, if it has one. Links, drafts and the journal stay here."""
+        if name.startswith(".") or not files.stays_inside(name) or _DRAFT.search(name):
+            return None
+        path = self.run / name
+        is_shown = all(self._may_hold_outputs(str(folder)) for folder in PurePath(name).parents[:-1])
+        return path if is_shown and path.is_file() and not path.is_symlink() else None
+
+    def _may_hold_outputs(self, name: str) -> bool:
+        """A journal holds the run's state, its secret and its clients' results, wherever it lies."""
+        path = self.run / name
+        is_journal = name == JOURNAL or (path / "journal.db").exists()
+        return not (is_journal or name.startswith(".") or path.name == "__pycache__" or path.is_symlink())
 
     def tidy(self) -> None:
         """Delete what only a running job needs."""

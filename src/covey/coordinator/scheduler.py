@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
 from covey.coordinator.archive import Archive
 from covey.coordinator.board import Board
@@ -70,6 +71,9 @@ class Scheduler:
         self._db.run_now(devices.sweep, list(self.leaders.active))
         self.schedule.know(self._presence.nodes())
         for id in self._home.untidy_jobs() - self._unfinished.keys():
+            if not self._archive.has_index(id):
+                with suppress(OSError):
+                    self._archive.record_run(id)
             self._home.job(id).tidy()
 
     async def admit(self, job: Job) -> None:
@@ -166,8 +170,8 @@ class Scheduler:
     async def _clear_away(self, id: str, leader: AppProcess | None) -> None:
         if leader:
             await asyncio.to_thread(leader.join)
-        await asyncio.to_thread(self._home.job(id).tidy)
         await self._archive.close(id)
+        await asyncio.to_thread(self._home.job(id).tidy)
 
     def _recent_trouble(self) -> str | None:
         return self._trouble[0] if self._trouble and self._clock.now() - self._trouble[1] < _TROUBLE_SECONDS else None

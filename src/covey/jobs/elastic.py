@@ -12,8 +12,8 @@ from covey.core.terminal import name_from, say
 from covey.jobs import options as read
 from covey.jobs import venue
 from covey.jobs.handle import Job
-from covey.jobs.kinds import choose_out, requirements_of
-from covey.jobs.parcels import Parcels, url_of
+from covey.jobs.kinds import choose_out, out_fields, requirements_of
+from covey.jobs.parcels import Parcels
 from covey.jobs.sending import Envelope
 from covey.protocol import packing, pulling
 from covey.protocol.reading import explained
@@ -53,7 +53,7 @@ def submit_elastic(
             secrets=list(values),
             inputs={name: parcels.input(name, place) for name, place in given.get("inputs", {}).items()},
             checkpoints=parcels.pack(earlier[0].parent, earlier, earlier[0]) if earlier and not in_place else None,
-            out=out if isinstance(out, str) and "://" in out else None,
+            **out_fields(out if "://" in str(out) else None, given, in_place=False),
         )
         (envelope := Envelope(name_from(given["name"]), scheduling, values, parcels)).check(spec)
         if not server:
@@ -62,7 +62,7 @@ def submit_elastic(
                 say(f"{out} has no checkpoint of elastic.State, the only kind that is sent, so the job starts afresh")
             venue.start(engine)
             out = choose_out(dict(given), given["name"], is_here=True)
-            spec = spec.model_copy(update={"out": url_of(out)}) if in_place and isinstance(out, Path) else spec
+            spec = spec.model_copy(update=out_fields(out, given, in_place=in_place))
         id = envelope.send(spec, server, given.get("sign"))["id"]
     if isinstance(out, Path) and out.is_dir() and given.get("resume"):
         (out / PULLED_MARK).write_text(id)

@@ -2,7 +2,7 @@
 
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -53,11 +53,10 @@ class _CustomJob(ABC):
             (envelope := Envelope(name, scheduling, values, parcels)).check(spec)
             if not server:
                 venue.start(engine)
-            if given.get("resume") and not (server or parcels.stays_here):
-                raise UsageError(f"the engine {engine} cannot honour resume; give the same `out` URL again instead")
+            if given.get("resume") and not (server or parcels.stays_here or "://" in str(given.get("out"))):
+                raise UsageError(f"the engine {engine} can resume only from an `out` URL")
             out = choose_out(given, name, is_here=not server)
-            if isinstance(out, str) or parcels.stays_here:
-                spec = CustomSpec(**{**dict(spec), "out": out if isinstance(out, str) else url_of(Path(out or ""))})
+            spec = CustomSpec(**dict(spec) | out_fields(out, given, in_place=parcels.stays_here))
             queued = envelope.send(spec, server, given.get("sign"))
         job = Job._submitted(queued["id"], server, engine, out)
         if not server and NEVER_FITS in (queued["reason"] or ""):
@@ -194,9 +193,9 @@ def choose_out(given: dict[str, Any], name: str, *, is_here: bool) -> Path | str
     resume, place = given.get("resume", False), read.word(given.get("out", ""), "out")
     if not isinstance(resume, bool):
         raise UsageError("resume takes true or false")
-    if resume and not is_here:
+    if resume and not is_here and "://" not in place:
         raise UsageError(
-            "a job on a coordinator is retried with its checkpoints; to go on from another's, give the same `out` URL"
+            "a job on a coordinator is retried with its checkpoints; it can resume another's only from an `out` URL"
         )
     if "://" in place or not (place or is_here):
         return place or None
@@ -214,6 +213,14 @@ def choose_out(given: dict[str, Any], name: str, *, is_here: bool) -> Path | str
             say(f"{out} holds nothing to go on from, so the job starts afresh")
         out.mkdir(parents=True, exist_ok=True)
     return out
+
+
+def out_fields(out: Path | str | None, given: Mapping[str, Any], *, in_place: bool) -> dict[str, Any]:
+    """The fields of a spec that have the nodes write to the place that `choose_out` has given, if they can reach it."""
+    if isinstance(out, str):
+        return {"out": out, "resume": bool(given.get("resume"))}
+    # Whatever a folder here holds, `choose_out` has allowed it.
+    return {"out": url_of(out), "resume": True} if out and in_place else {}
 
 
 def _remove_if_empty(out: Path | str | None) -> None:

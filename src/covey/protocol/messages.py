@@ -70,6 +70,8 @@ class Output(BaseModel):
     name: str
     size: int
     digest: Digest
+    modified: int | None = Field(default=None, description="When it was written, in nanoseconds since the epoch.")
+    executable: bool = False
 
 
 class Upload(BaseModel):

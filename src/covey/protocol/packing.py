@@ -3,8 +3,9 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import translate
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,9 +24,14 @@ _SECRETS = (
     *("id_rsa*", "id_dsa*", "id_ecdsa*", "id_ed25519*", ".netrc", ".pypirc", ".npmrc", ".pgpass", ".git-credentials"),
     *(".ssh", ".aws", ".azure", ".gnupg", ".kube", ".docker"),
 )
+# What libraries fetch into a working folder, beside those.
+_DOWNLOADS = ("models--*", "datasets--*", ".locks", "node_modules")
+_CACHE_NAME = re.compile("|".join(map(translate, (*_VERSION_CONTROL, *_CACHES, *_DOWNLOADS))), re.IGNORECASE)
+_SECRET_NAME = re.compile("|".join(map(translate, _SECRETS)), re.IGNORECASE)
 _NEVER_SENT = re.compile("|".join(map(translate, (*_VERSION_CONTROL, *_CACHES, *_SECRETS))), re.IGNORECASE)
 # What marks a folder, whatever its name, as a virtual environment, a cache, or Covey's own.
-_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", "journal/journal.db", "admin.token", "node.json", PULLED_MARK)
+_CACHE_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
+_MARKS = (*_CACHE_MARKS, "journal/journal.db", "admin.token", "node.json", PULLED_MARK)
 # pathspec lets a pattern match all below a folder too, where git judges each level by itself.
 # Ending both pattern and path with a part that no file can have makes the match exact.
 _END = "/\0"
@@ -38,6 +44,32 @@ class _Rule(NamedTuple):
     matches: Callable[[str], object]
     ignores: bool
     folders_only: bool
+
+
+class IgnoreRules(NamedTuple):
+    """What the .gitignore files say that have been met on the way down to a folder."""
+
+    rules: tuple[_Rule, ...] = ()
+
+    def within(self, folder: Path) -> "IgnoreRules":
+        """These rules, and those of a folder's own .gitignore."""
+        return IgnoreRules((*self.rules, *_read_rules(folder)))
+
+    def ignore(self, path: str, is_folder: bool) -> bool:
+        """Whether they leave out an entry of that folder."""
+        return _is_ignored(self.rules, path, is_folder)
+
+
+def is_cache(path: str, is_folder: bool) -> bool:
+    """Whether a file or folder is a cache, a virtual environment or a version control system's."""
+    if _CACHE_NAME.match(path.rpartition("/")[2]):
+        return True
+    return is_folder and any(os.path.lexists(f"{path}/{mark}") for mark in _CACHE_MARKS)
+
+
+def is_secret(name: str) -> bool:
+    """Whether files or folders of this name usually hold credentials."""
+    return bool(_SECRET_NAME.match(name))
 
 
 def choose(folder: Path) -> list[Path]:
@@ -107,12 +139,12 @@ def _inherited_rules(folder: Path) -> list[_Rule]:
     return rules
 
 
-def _is_ignored(rules: list[_Rule], path: Path, is_folder: bool) -> bool:
+def _is_ignored(rules: Sequence[_Rule], path: Path | str, is_folder: bool) -> bool:
     rule = _deciding_rule(rules, path, is_folder)
     return rule is not None and rule.ignores
 
 
-def _deciding_rule(rules: list[_Rule], path: Path, is_folder: bool) -> _Rule | None:
+def _deciding_rule(rules: Sequence[_Rule], path: Path | str, is_folder: bool) -> _Rule | None:
     name = f"{path}{_END}"
     for rule in reversed(rules):
         if (is_folder or not rule.folders_only) and rule.matches(name.removeprefix(rule.base)):
@@ -128,6 +160,7 @@ def _read_rules(folder: Path) -> list[_Rule]:
     return [rule for line in lines if (rule := _parse_rule(line, f"{str(folder).rstrip('/')}/"))]
 
 
+@lru_cache(maxsize=4096)  # a node reads the rules each time that it looks through a working folder
 def _parse_rule(line: str, base: str) -> _Rule | None:
     from pathspec import GitIgnoreSpec
 

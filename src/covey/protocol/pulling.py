@@ -3,16 +3,21 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from covey.core import files, remote
 from covey.core.blobs import digest_of
-from covey.core.errors import CoveyError, UsageError
+from covey.core.errors import CoveyError, Damaged, UsageError, counted, sample
 from covey.core.terminal import say
+from covey.protocol import stored_files, url_outputs
 from covey.protocol.following import current, patiently
-from covey.protocol.link import Link, Rejected, Unavailable
-from covey.protocol.states import OUTPUT_FOLDERS, PULLED_MARK, SIGNS_OF_A_RUN, Kind
+from covey.protocol.link import Link, Rejected
+from covey.protocol.states import KEPT_FOLDERS, OUTPUT_FOLDERS, PULLED_MARK, SIGNS_OF_A_RUN, Kind
+from covey.protocol.stored_files import StoredFile
 from covey.protocol.transfers import download
+
+_NAMES_SHOWN = 1000
 
 
 def holds_a_run(out: Path, folders: Sequence[str] = OUTPUT_FOLDERS) -> bool:
@@ -23,7 +28,7 @@ def holds_a_run(out: Path, folders: Sequence[str] = OUTPUT_FOLDERS) -> bool:
     return has_files or any((out / name).exists() for name in SIGNS_OF_A_RUN)
 
 
-def check_out(out: Path, id: str | None, folders: Sequence[str] = OUTPUT_FOLDERS) -> None:
+def check_out(out: Path, id: str | None, folders: Sequence[str] = KEPT_FOLDERS) -> None:
     """Refuse a folder that holds the outputs of another run."""
     if holds_a_run(out, folders) and not ((out / PULLED_MARK).exists() and (out / PULLED_MARK).read_text() == id):
         raise UsageError(
@@ -32,46 +37,88 @@ def check_out(out: Path, id: str | None, folders: Sequence[str] = OUTPUT_FOLDERS
 
 
 def pull(link: Link, id: str, out: Path) -> list[Path]:
-    def attempt() -> list[Path]:
-        paths: list[Path] = []
-        for output in link.call("GET", f"/v1/jobs/{id}/outputs"):  # anew each time: a running job's files change
-            name, digest = output["name"], output["digest"]
-            if name.startswith(".") or not (files.stays_inside(name) and digest.isalnum()):
-                say(f"left out the oddly named {name!r}")
-                continue
-            if not paths:
-                claim()
-            paths.append(path := out / name)
-            if not (path.exists() and digest_of(path)[0] == digest):
-                try:
-                    download(
-                        link, f"/v1/jobs/{id}/outputs/{quote(name)}?digest={digest}", digest, path, size=output["size"]
-                    )
-                except Rejected as error:
-                    raise Unavailable(f"{name} has been replaced") if error.status == 404 else error from None
-        return paths
+    """Bring a job's outputs into `out`, and return their paths.
 
-    def claim() -> None:
-        out.mkdir(parents=True, exist_ok=True)
-        (out / PULLED_MARK).write_text(id)
-
+    If any is missing or does not match its checksum, the others are fetched, and `Damaged` then names those.
+    """
     job = current(link, id)
-    url = job["spec"].get("out")
+    url, pulling = job["spec"].get("out"), _Pull(link, id, out)
     try:
         if url and (in_place := remote.local_path(url)):
             with suppress(FileNotFoundError):
                 if in_place.samefile(out):
-                    return [out / name for name in sorted(remote.listing(url, OUTPUT_FOLDERS))]
-        check_out(out, id, () if job["kind"] == Kind.FEDERATED else OUTPUT_FOLDERS)
-        paths = patiently(attempt)
-        if url and not paths and (names := sorted(remote.listing(url, OUTPUT_FOLDERS))):
-            claim()
-            remote.fetch(url, names, str(out))
-            paths = [out / name for name in names]
+                    return [out / name for name in sorted(url_outputs.listing(url, id, KEPT_FOLDERS))]
+        check_out(out, id, () if job["kind"] == Kind.FEDERATED else KEPT_FOLDERS)
+        patiently(pulling.from_coordinator)
+        # With a URL, the coordinator has only the files of those replicas that could not write there.
+        if url and (not pulling.names or len(job["replicas"]) > 1):
+            pulling.from_url(url)
     except OSError as error:
         raise CoveyError(
             f"cannot write to {out}: {error.strerror}. Mend that, then: covey pull {id} --out DIR"
         ) from None
-    if not paths:
+    good = [out / name for name in pulling.names if name not in pulling.bad]
+    if bad := [name for name in pulling.names if name in pulling.bad]:
+        raise Damaged(
+            f"of the outputs of job {id}, these are damaged or missing, and were not fetched: "
+            f"{sample(bad, _NAMES_SHOWN)}. {out} has the other {counted(len(good), 'file')}"
+        )
+    if not good:
         say(f"job {id} has no outputs")
-    return paths
+    return good
+
+
+class _Pull:
+    """One pull's progress, which lasts over its tries."""
+
+    def __init__(self, link: Link, id: str, out: Path) -> None:
+        self._link, self._id, self._out = link, id, out
+        self._fetched: dict[str, str] = {}  # each file's digest, so that a further try need not read it
+        self._failed: dict[str, str] = {}
+        self.names: list[str] = []
+        self.bad: set[str] = set()
+
+    def from_coordinator(self) -> None:
+        """Make one try. A running job replaces its files, so one is bad only if it has failed and is still listed."""
+        while True:
+            outputs = {output["name"]: output for output in self._link.call("GET", f"/v1/jobs/{self._id}/outputs")}
+            self.names = list(outputs)
+            self.bad = {name for name, output in outputs.items() if self._failed.get(name) == output["digest"]}
+            if outputs:
+                self._claim()
+            fetched = [self._fetch(name, output) for name, output in outputs.items() if name not in self.bad]
+            if all(fetched):
+                return
+
+    def from_url(self, url: str) -> None:
+        """Fetch what the job's `out` URL has besides."""
+        names = sorted(url_outputs.listing(url, self._id, KEPT_FOLDERS).keys() - set(self.names))
+        if names:
+            self._claim()
+            if bad := url_outputs.fetch(url, names, str(self._out)):
+                self.bad |= set(bad) & url_outputs.listing(url, self._id, KEPT_FOLDERS).keys()
+            self.names += [name for name in names if name in self.bad or name not in bad]
+
+    def _fetch(self, name: str, output: Any) -> bool:
+        path, digest = self._out / name, output["digest"]
+        if self._fetched.get(name) == digest:
+            return True
+        if name.startswith(".") or not (files.stays_inside(name) and digest.isalnum()):
+            raise CoveyError(f"the coordinator lists the oddly named {name!r}, which has no place in {self._out}")
+        try:
+            if not (path.is_file() and digest_of(path)[0] == digest):
+                source = f"/v1/jobs/{self._id}/outputs/{quote(name)}?digest={digest}"
+                download(self._link, source, digest, path, size=output["size"])
+        except (Damaged, Rejected) as error:
+            if isinstance(error, Rejected) and error.status != 404:
+                raise
+            path.with_name(f"{digest}.partial").unlink(missing_ok=True)
+            self._failed[name] = digest
+            return False
+        stored_files.restore_status(path, StoredFile(digest, output["size"], output["modified"], output["executable"]))
+        self._fetched[name] = digest
+        return True
+
+    def _claim(self) -> None:
+        self._out.mkdir(parents=True, exist_ok=True)
+        (self._out / PULLED_MARK).write_text(self._id)

@@ -1,6 +1,6 @@
 """What a node and the coordinator say to each other about the replicas of custom and elastic jobs."""
 
-from typing import Annotated
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field
 
@@ -8,6 +8,7 @@ from covey.core.hardware import Accelerator
 from covey.protocol.fields import Count, Digest, FileName, Id, Offset, Seconds, Text, Words
 from covey.protocol.specs import MAX_REPLICAS, CustomSpec, ElasticSpec
 from covey.protocol.states import Cause, Part
+from covey.protocol.stored_files import Change, StoredFile
 from covey.protocol.training import Record
 
 ReplicaId = Annotated[str, Field(pattern="^[0-9a-z-]{5,90}$", description="JOB-RANK-ATTEMPT: one start of a replica.")]
@@ -39,6 +40,9 @@ class Launch(BaseModel):
     grace: Seconds
     log_offset: Offset
     memory: Offset | None = Field(default=None, description="In place of the spec's.")
+    max_upload: Offset = Field(description="The largest file that the coordinator takes.")
+    has_run: bool = Field(default=False, description="An earlier attempt of the job has got as far as running.")
+    trouble: Words | None = Field(default=None, description="Why it cannot start.")
 
 
 class Address(BaseModel):
@@ -89,5 +93,37 @@ class LauncherReport(BaseModel):
     record: Record
 
 
+class FileChange(BaseModel):
+    """A file that a replica has written or deleted."""
+
+    digest: Digest | None = Field(description="Null deletes it.")
+    modified: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    is_executable: bool = False
+    restored: Digest | None = Field(default=None, description="The version that the replica began with.")
+
+    @classmethod
+    def of(cls, change: Change) -> Self:
+        """The message for a change."""
+        file = change.file
+        status: dict[str, Any] = {"modified": file.modified, "is_executable": file.is_executable} if file else {}
+        return cls(digest=file.digest if file else None, restored=change.restored, **status)
+
+    def change(self) -> Change:
+        """The change, less the file's size, which its blob has."""
+        file = StoredFile(self.digest, 0, self.modified, self.is_executable) if self.digest else None
+        return Change(file, self.restored)
+
+
 class FileChanges(BaseModel):
-    files: Annotated[dict[FileName, Digest | None], Field(max_length=MAX_CHANGES, description="Null deletes one.")]
+    """Changes to a job's files, which are made all at once."""
+
+    files: Annotated[dict[FileName, FileChange], Field(max_length=MAX_CHANGES)]
+    replica: Annotated[str, Field(pattern="^[a-z_]{1,20}(-[0-9]{1,4})?$", description="In whose name.")] = "primary"
+    yields: bool = Field(default=False, description="The files may be half written, and replace no other replica's.")
+
+
+class FileLock(BaseModel):
+    """The files that one of a replica's writers is about to save to the job's `out` URL."""
+
+    holder: Words
+    names: Annotated[list[FileName], Field(max_length=MAX_CHANGES, description="None, once they are saved.")]

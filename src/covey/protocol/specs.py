@@ -133,6 +133,7 @@ class ReplicatedSpec(Strict):
     secrets: Annotated[list[Variable], Field(max_length=100, description="Their names.")] = []
     inputs: Annotated[dict[Label, Folder], Field(max_length=20)] = {}
     out: Url | None = Field(default=None, description="The coordinator keeps the outputs if this is left out.")
+    resume: bool = Field(default=False, description="Go on from the files that another job has left in `out`.")
     signer: Words | None = None
     signature: Words | None = None
 

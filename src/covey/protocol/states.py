@@ -17,6 +17,9 @@ REPORT = "report.html"
 REPLACED = "replaced"  # the models that resuming has replaced
 # What a custom job leaves.
 MODEL_FOLDER, CHECKPOINTS, TENSORBOARD, DATA = OUTPUT_FOLDERS = ("model", "checkpoints", "logs", "data")
+WORK = "work"  # what it has made or changed in its working folder
+REPLICAS_FOLDER = "replicas"  # replicas/NAME/... is that replica's version of a file that another has written too
+KEPT_FOLDERS = (*OUTPUT_FOLDERS, WORK, REPLICAS_FOLDER)
 PULLED_MARK = ".covey-job"  # in a folder of outputs, with the id of the job that they came from
 
 # A payload up to this size travels inside its message, which spares a request and a sync.

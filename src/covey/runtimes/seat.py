@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from covey.protocol.states import Part
+from covey.protocol.states import DATA, Part
 
 
 class Member(NamedTuple):
@@ -27,6 +27,13 @@ class Seat:
     inputs: Mapping[str, Path]
     out: Path  # holds the OUTPUT_FOLDERS, which this job's replicas on this node share
     scratch: Path  # empty, and for this start of this replica alone
+    working_folder: Path | None = None  # where a program starts that has no folder of code
+    own_data: Path | None = None  # in place of the data folder in `out`
+
+    @property
+    def data(self) -> Path:
+        """The folder for outputs other than the model, checkpoints and logs."""
+        return self.own_data or self.out / DATA
 
 
 class Mount(NamedTuple):

@@ -33,7 +33,11 @@ async def poll(visit: Agent, held: Poll) -> Orders:
             start=[task for id, task in open_tasks.items() if id not in taken],
             stop=sorted(taken - open_tasks.keys()),
             ended_jobs=[job for job in held.jobs if job not in scheduler.schedule.gangs],
-            launch=[launch_order(coordinator.home, posting) for posting in replicas.launch if not held.leaving],
+            launch=[
+                launch_order(coordinator.home, posting, coordinator.max_upload)
+                for posting in replicas.launch
+                if not held.leaving
+            ],
             halt=replicas.halt,
             disown=replicas.disown,
         )

@@ -1,7 +1,6 @@
 """Submitting, watching and cancelling jobs."""
 
 import asyncio
-import json
 from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query
@@ -9,10 +8,10 @@ from fastapi import APIRouter, HTTPException, Query
 from covey.coordinator.gate import Submitter, Viewer, Visit
 from covey.coordinator.routes.runtimes import vouch_for
 from covey.coordinator.store import events, jobs
-from covey.core import files
 from covey.protocol.advice import RUNS_CONSIDERED, suggestions
 from covey.protocol.fields import Id, Name, Offset
 from covey.protocol.messages import Event, Job
+from covey.protocol.specs import FederatedSpec
 from covey.protocol.states import Kind, State, new_id
 from covey.protocol.submission import Submission
 
@@ -31,14 +30,14 @@ async def submit(visit: Submitter, submission: Submission) -> Job:
     if not await coordinator.db.run(jobs.find, id):
         if (engine := submission.scheduling.engine) and engine not in coordinator.harbours:
             raise HTTPException(422, f"this coordinator was not started with --engine {engine}")
+        _check_out_is_free(visit, submission)
         await vouch_for(visit, submission.spec.runtime)
         folder = coordinator.home.job(id)
         for digest in submission.spec.blobs():
             await coordinator.inbox.deliver(caller.id, digest, folder.blobs)
         if submission.secrets:  # in a file, since a database keeps what is deleted, in its log and its backups
-            folder.path.mkdir(parents=True, exist_ok=True)
-            text = json.dumps({name: secret.get_secret_value() for name, secret in submission.secrets.items()})
-            await asyncio.to_thread(files.write_secret, folder.secrets, text)
+            secrets = {name: secret.get_secret_value() for name, secret in submission.secrets.items()}
+            await asyncio.to_thread(folder.write_secrets, secrets)
     job = await coordinator.db.run(jobs.add, id, submission, caller.actor)
     await coordinator.scheduler.admit(job)
     return coordinator.scheduler.explained(job)
@@ -83,6 +82,18 @@ async def advice(visit: Viewer, id: Id) -> list[str]:
     """The resources that an elastic job should have, by its own record and those of earlier jobs of its name."""
     records = await visit.coordinator.db.run(jobs.records, await find_job(visit, id), RUNS_CONSIDERED)
     return suggestions(records, on_nodes=True)
+
+
+def _check_out_is_free(visit: Visit, submission: Submission) -> None:
+    """Refuse an `out` URL that a job which has not ended is to write to, and may not have written to yet."""
+    spec, group = submission.spec, submission.scheduling.group
+    if isinstance(spec, FederatedSpec) or not spec.out or spec.resume:
+        return
+    for gang in visit.coordinator.scheduler.schedule.gangs.values():
+        theirs = "" if isinstance(gang.job.spec, FederatedSpec) else gang.job.spec.out or ""
+        takes_turns = group and group == gang.rules.group
+        if theirs.rstrip("/") == spec.out.rstrip("/") and gang.id != submission.id and not takes_turns:
+            raise HTTPException(409, f"job {gang.id} writes to that `out` and has not ended; choose another --out")
 
 
 async def find_job(visit: Visit, id: str) -> Job:

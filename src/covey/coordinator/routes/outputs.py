@@ -7,15 +7,16 @@ from contextlib import suppress
 
 from fastapi import APIRouter, HTTPException
 
-from covey.coordinator.gate import Viewer
+from covey.coordinator.archive import as_outputs, describe
+from covey.coordinator.gate import Viewer, Visit
 from covey.coordinator.routes.blobs import Download
 from covey.coordinator.routes.jobs import find_job
-from covey.core.blobs import digest_of
 from covey.core.errors import sample
 from covey.protocol.fields import Count, Digest, Id, Name, Offset
-from covey.protocol.messages import Log, Output
+from covey.protocol.messages import Job, Log, Output
 from covey.protocol.specs import FederatedSpec
-from covey.protocol.states import UNFINISHED
+from covey.protocol.states import UNFINISHED, Role
+from covey.protocol.stored_files import is_working_file
 
 router = APIRouter(prefix="/v1/jobs/{id}", tags=["jobs"])
 
@@ -44,22 +45,39 @@ async def log(visit: Viewer, id: Id, offset: Offset = 0, replica: Name | None = 
 
 @router.get("/outputs")
 async def outputs(visit: Viewer, id: Id) -> list[Output]:
-    await find_job(visit, id)
-    found = await visit.coordinator.archive.listing(id)
-    for name, path in visit.coordinator.home.job(id).outputs().items():
-        digest, size = await asyncio.to_thread(digest_of, path)
-        found.append(Output(name=name, size=size, digest=digest))
-    return found
+    """With the checksums that they were written with. Those from the job's working folder are not for viewers."""
+    job, archive = await find_job(visit, id), visit.coordinator.archive
+    if _is_recorded(visit, job):
+        found = await archive.index(id)
+    else:
+        found = await asyncio.to_thread(lambda: describe(visit.coordinator.home.job(id).outputs()))
+    return [output for output in as_outputs(found) if _may_see(visit, job, output.name)]
 
 
 @router.get("/outputs/{name:path}", response_class=Download)
 async def output(visit: Viewer, id: Id, name: str, digest: Digest | None = None) -> Download:
     """With many files, it is quicker to say which `digest` the list gave."""
-    await find_job(visit, id)
-    archive = visit.coordinator.archive
-    if not (path := visit.coordinator.home.job(id).outputs().get(name)):
-        digest = digest or (await asyncio.to_thread(archive.index, id)).get(name)
-        path = archive.blobs(id).path(digest) if digest else None
-    if path and path.exists():
-        return Download(path, media_type=Download.media_type)
-    raise HTTPException(404, f"job {id} has no output {name!r}")
+    job, archive = await find_job(visit, id), visit.coordinator.archive
+    if not _may_see(visit, job, name):
+        raise HTTPException(403, "the files from a job's working folder need the role submitter or admin")
+    if isinstance(job.spec, FederatedSpec):
+        path = visit.coordinator.home.job(id).output(name)
+    else:
+        file = await archive.find(id, name, digest)
+        path = archive.blobs(id).path(file.digest) if file else None
+    if not (path and path.exists()):
+        raise HTTPException(404, f"job {id} has no output {name!r}")
+    answer = Download(path, media_type=Download.media_type)
+    answer.digest = digest if _is_recorded(visit, job) else None
+    return answer
+
+
+def _is_recorded(visit: Visit, job: Job) -> bool:
+    """Whether the index lists the job's outputs. A federated job's are recorded only once it has ended."""
+    has_ended = job.state not in UNFINISHED and visit.coordinator.archive.has_index(job.id)
+    return has_ended or not isinstance(job.spec, FederatedSpec)
+
+
+def _may_see(visit: Visit, job: Job, name: str) -> bool:
+    is_private = not isinstance(job.spec, FederatedSpec) and is_working_file(name)
+    return visit.caller.role is not Role.VIEWER or not is_private

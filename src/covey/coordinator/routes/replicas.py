@@ -1,22 +1,24 @@
 """What a node calls for a replica that it holds. One that has been given up for lost gets 410, and changes nothing."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 
 from fastapi import APIRouter, HTTPException
 
-from covey.coordinator.archive import TooManyFiles
+from covey.coordinator.archive import TooManyFiles, as_outputs
+from covey.coordinator.file_locks import LockHolder
 from covey.coordinator.gate import Agent, Visit
 from covey.coordinator.home import Home
 from covey.coordinator.routes.blobs import Download
 from covey.coordinator.scheduling.roster import Posting
+from covey.core.errors import Damaged
 from covey.protocol.fields import Digest, Offset
 from covey.protocol.messages import Output
 from covey.protocol.replicas import (
     Address,
     Exit,
     FileChanges,
+    FileLock,
     Generation,
     Launch,
     LauncherReport,
@@ -25,17 +27,23 @@ from covey.protocol.replicas import (
     ReplicaId,
 )
 from covey.protocol.states import MAX_LOG_BYTES, POLL_SECONDS
+from covey.protocol.stored_files import Writer
 
 router = APIRouter(prefix="/v1/agent/replicas/{id}", tags=["agent"])
 
 
-def launch_order(home: Home, posting: Posting) -> Launch:
+def launch_order(home: Home, posting: Posting, max_upload: int) -> Launch:
+    """The order for a node to prepare a replica."""
     folder, replica = home.job(posting.job), posting.replica
+    try:
+        secrets, trouble = folder.read_secrets(posting.spec.secrets), None
+    except Damaged as error:
+        secrets, trouble = {}, str(error)
     return Launch(
         id=posting.id,
         job=posting.job,
         spec=posting.spec,
-        secrets=json.loads(folder.secrets.read_bytes()) if folder.secrets.exists() else {},
+        secrets=secrets,
         rank=posting.rank,
         attempt=replica.attempt,
         gpus=replica.gpus,
@@ -44,6 +52,9 @@ def launch_order(home: Home, posting: Posting) -> Launch:
         grace=posting.grace,
         memory=replica.memory,
         log_offset=_size(folder.log_of(posting.name)),
+        max_upload=max_upload,
+        has_run=posting.progress.ran > 0,
+        trouble=trouble,
     )
 
 
@@ -127,16 +138,31 @@ async def hand_in(visit: Agent, id: ReplicaId, digest: Digest) -> None:
 
 @router.get("/files")
 async def files(visit: Agent, id: ReplicaId) -> list[Output]:
-    return await visit.coordinator.archive.listing(_posting(visit, id).job)
+    """What the job has saved so far."""
+    return as_outputs(await visit.coordinator.archive.index(_posting(visit, id).job))
 
 
 @router.patch("/files", status_code=204)
-async def change_files(visit: Agent, id: ReplicaId, changes: FileChanges) -> None:
+async def change_files(visit: Agent, id: ReplicaId, message: FileChanges) -> None:
     """All at once, and durably."""
+    changes = {name: one.change() for name, one in message.files.items()}
     try:
-        await visit.coordinator.archive.change(_posting(visit, id).job, changes.files)
+        await visit.coordinator.archive.change(
+            _posting(visit, id).job, changes, Writer(message.replica, message.yields)
+        )
     except TooManyFiles as error:
         raise HTTPException(413, str(error)) from None
+
+
+@router.put("/file-locks")
+async def lock_files(visit: Agent, id: ReplicaId, lock: FileLock) -> bool:
+    """Whether it may now save these files to the job's `out` URL. Ask again after a false."""
+    coordinator, holder = visit.coordinator, LockHolder(visit.caller.name, id, lock.holder)
+
+    def is_live(other: LockHolder) -> bool:
+        return other.replica in coordinator.scheduler.roster.of_node(other.node)
+
+    return coordinator.archive.locks.take(_posting(visit, id).job, holder, lock.names, is_live)
 
 
 def _posting(visit: Visit, id: str) -> Posting:

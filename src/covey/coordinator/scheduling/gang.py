@@ -9,12 +9,13 @@ from covey.core.errors import sample
 from covey.core.units import show_seconds
 from covey.protocol.messages import Job
 from covey.protocol.replicas import Address, Exit
-from covey.protocol.specs import CustomSpec, ReplicatedSpec
-from covey.protocol.states import UNFINISHED, Cause, State
+from covey.protocol.specs import Container, CustomSpec, ReplicatedSpec
+from covey.protocol.states import UNFINISHED, Cause, Part, State
 
 MAX_BACK_OFF_SECONDS = 60.0
 REPLACEMENT_SECONDS = 60.0  # how long the others hold their places for a lost replica that fits nowhere
 _SETTLE_SECONDS = 1.0  # a primary that is about to succeed breaks its peers' connections first
+_SAGEMAKER_SECONDS = 600.0  # for the other hosts to finish, all of which SageMaker would wait for
 _SAVE_SECONDS = 5.0
 _SLOW_START_SECONDS = 3.0
 _BLAMELESS = (Cause.FINISHED, Cause.STOPPED, Cause.LOST)
@@ -85,7 +86,10 @@ class Gang:
         replica = self.replicas[rank]
         self._note_end(rank, exit, now)
         if exit.cause is Cause.FINISHED and rank == 0:
+            was_halting = self.progress.verdict is not None
             self._succeed()
+            if not was_halting:
+                self._await_workers(now)
         elif self.progress.verdict or exit.cause is Cause.FINISHED:
             self._finish()
         elif exit.cause in _BLAMELESS:
@@ -100,6 +104,7 @@ class Gang:
 
     def conclude(self, state: State, reason: str | None, by: str | None = None, blames_first: bool = False) -> None:
         """Halt the replicas, and then take `state`. The first final state that is decided stands."""
+        self._halt_now()
         verdict = self.progress.verdict
         if self.state in UNFINISHED and (verdict is None or (verdict.state is State.QUEUED and state != verdict.state)):
             self.progress.verdict = Verdict(state=state, reason=reason, by=by, blames_first=blames_first)
@@ -129,6 +134,9 @@ class Gang:
                 self.conclude(State.TIMED_OUT, f"it has run for its timeout of {show_seconds(timeout)}")
             elif self.progress.ran - self._saved_at > _SAVE_SECONDS:
                 self._on_change(self)
+        halts_at = self.progress.verdict and self.progress.verdict.halts_at
+        if halts_at and (now >= halts_at or not self._has_working_peers()):
+            self._halt_now()
         if self.progress.verdict or self.state not in (State.STARTING, State.RUNNING):
             return
         if failed := self._ranks(Phase.FAILED):
@@ -158,6 +166,24 @@ class Gang:
         if self.progress.verdict and self.progress.verdict.state is not State.CANCELLED:
             self.progress.verdict = None
         self.conclude(State.SUCCEEDED, None)
+
+    def _await_workers(self, now: float) -> None:
+        """Put off the order to stop, so that a worker that is a little behind the primary can write its outputs."""
+        if self.progress.verdict and self._has_working_peers():
+            program = self.job.spec.program if isinstance(self.job.spec, CustomSpec) else None
+            is_sagemaker = isinstance(program, Container) and program.sagemaker
+            self.progress.verdict.halts_at = now + max(self.rules.grace, _SAGEMAKER_SECONDS * is_sagemaker)
+
+    def _has_working_peers(self) -> bool:
+        """Whether a worker may still be writing its outputs. Those of a parameter server never end by themselves."""
+        parts = self.job.spec.parts() if isinstance(self.job.spec, CustomSpec) else []
+        running = {parts[rank] for rank in self._ranks(Phase.RUNNING)} if parts else set()
+        return Part.WORKER in running and Part.PARAMETER_SERVER not in parts
+
+    def _halt_now(self) -> None:
+        if self.progress.verdict and self.progress.verdict.halts_at:
+            self.progress.verdict.halts_at = None
+            self._on_change(self)
 
     def _release(self) -> None:
         if self.progress.verdict or not all(replica.findable for replica in self.replicas):

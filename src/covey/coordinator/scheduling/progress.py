@@ -63,6 +63,7 @@ class Verdict(BaseModel):
     reason: str | None
     by: str | None = None
     blames_first: bool = False  # the reason is that of whichever replica turns out to have failed first
+    halts_at: float | None = None  # until then, the replicas are left to finish by themselves
 
 
 class Progress(BaseModel):

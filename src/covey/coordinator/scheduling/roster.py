@@ -28,7 +28,7 @@ class Posting(NamedTuple):
 
     @property
     def halting(self) -> bool:
-        return self.progress.verdict is not None
+        return self.progress.verdict is not None and not self.progress.verdict.halts_at
 
     def peers(self) -> list[Peer] | None:
         """Known once it may start. A launcher hears of the others with each generation."""

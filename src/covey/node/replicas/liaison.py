@@ -19,7 +19,6 @@ from covey.node.replicas.log import LogStream, Redactor
 from covey.node.replicas.programs import Machine, Program
 from covey.protocol.replicas import Exit, Launch
 from covey.protocol.specs import ElasticSpec
-from covey.protocol.states import OUTPUT_FOLDERS
 from covey.runtimes import requirements
 from covey.runtimes.containers.commands import share_with_group
 from covey.runtimes.launcher import Launcher
@@ -77,7 +76,7 @@ class Liaison(Program):
         command = self._command(argv, defaults, input_variables(seat.inputs), seat, gpus)
         readable = [*command.readable, *[Path(self._earlier or "")] * bool(self._earlier)]
         command = replace(command, grace=order.grace + _WRITING_SECONDS, in_charge=True, readable=readable)
-        self._out = seat.out
+        self._writable = command.writable
         with socket.socket(socket.AF_UNIX) as listener:
             with short_name(seat.scratch / _SOCKET) as name:
                 listener.bind(name)
@@ -130,7 +129,7 @@ class Liaison(Program):
         def restore() -> None:
             try:
                 if self._restore(errands) and self._housing.engine:
-                    share_with_group([str(self._out / folder) for folder in OUTPUT_FOLDERS])
+                    share_with_group(list(map(str, self._writable)))
             except CoveyError as error:
                 if not self._has_exited.is_set():
                     self._log.say(f"could not fetch the job's latest files: {error}")

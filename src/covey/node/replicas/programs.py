@@ -68,9 +68,11 @@ class Program(ABC):
     ) -> Command:
         order, code = self._order, [self._code] if self._code else []
         is_a_copy = bool(self._code and self._code.is_relative_to(self._machine.folder))
+        cwd = self._code or seat.working_folder or seat.scratch
+        own = [cwd] * (is_a_copy or not self._code)
         return Command(
             argv,
-            self._code or seat.scratch,
+            cwd,
             defaults,
             arranged | self._identity() | order.spec.env,
             order.secrets,
@@ -80,7 +82,7 @@ class Program(ABC):
             order.grace,
             pass_fds=[self._log.outlet],  # so that it can print while it saves, should the node be killed
             readable=[*code, *seat.inputs.values()],
-            writable=[*code * is_a_copy, seat.scratch, *(seat.out / folder for folder in OUTPUT_FOLDERS)],
+            writable=[*own, seat.scratch, seat.data, *(seat.out / folder for folder in OUTPUT_FOLDERS)],
             cpu=self.pool.cpu,
             memory=self.pool.memory,
         )

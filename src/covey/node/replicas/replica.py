@@ -9,31 +9,26 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
-from covey.core.complaints import Complaints
-from covey.core.errors import CoveyError, counted, sample
+from covey.core.errors import CoveyError, counted
 from covey.core.terminal import clipped
 from covey.node.replicas.errands import Errands
 from covey.node.replicas.liaison import Liaison
 from covey.node.replicas.log import LogStream, Redactor
 from covey.node.replicas.postmortem import diagnose
 from covey.node.replicas.programs import CustomProgram, Machine, Program
-from covey.node.replicas.shelves import CoordinatorShelf, Shelf, UrlShelf
+from covey.node.replicas.saving import ReplicaFiles
 from covey.node.replicas.workspace import Workspace
 from covey.protocol.link import Link
 from covey.protocol.replicas import Address, Exit, Launch, Peer
 from covey.protocol.specs import CustomSpec
-from covey.protocol.states import CHECKPOINTS, MODEL_FOLDER, OUTPUT_FOLDERS, TENSORBOARD, Cause
-from covey.runtimes.conventions import failure_note
-from covey.runtimes.housing import variables_for_jobs
+from covey.protocol.states import Cause
+from covey.runtimes.conventions import collect_output, failure_note
 from covey.runtimes.launcher import Launcher
 from covey.runtimes.seat import Member, Seat
 
 logger = logging.getLogger("covey")
 
 PORTS = range(20_000, 30_000)  # below those that Linux gives to outgoing connections
-_SAVE_SECONDS, _TENSORBOARD_SECONDS = 0.5, 30.0
-_RETRY_SECONDS = (1, 4, 10)
-_RESTORE_RETRIES = 3
 _SIGNAL_SECONDS = 0.2
 
 
@@ -69,10 +64,13 @@ class Replica:
                 send = partial(stack.enter_context(self._errands(self.disowned)).call, "POST", "log")
                 self._log = LogStream(self._scratch, self._redactor, self.order.log_offset, send)
                 stack.callback(self._log.close)
+                self._files = ReplicaFiles(
+                    self.order, self._machine, self.workspace, self._scratch, self._log, self._errands
+                )
                 program = self._program()
                 gpus = self._await_turn(forerunners)
                 seat = self._prepare(program)
-                with self._saving():
+                with self._files.saving():
                     status = program.run(seat, gpus)
                     exited, peak = time.monotonic(), program.gauge.peak
                 # An engine signals the program together with us, so it may have ended before we could halt it.
@@ -83,7 +81,9 @@ class Replica:
                     cause, detail, is_final = program.exit.cause, program.exit.detail, program.exit.is_final
                 if self._launcher.cut_short and not (program.exit and (is_final or cause is Cause.FINISHED)):
                     cause, detail = self._halted_as
-                if (trouble := self._deliver(cause)) and cause is Cause.FINISHED:
+                collect_output(seat)
+                trouble = self._files.deliver(cause, self._copier, self.disowned)
+                if trouble and cause is Cause.FINISHED:
                     cause, detail = Cause.SETUP, f"has finished, but {trouble}"
         except Exception as error:
             if not isinstance(error, CoveyError | OSError):
@@ -108,16 +108,12 @@ class Replica:
         return Liaison(*basics, self._errands, self._restore, self.disowned)
 
     def _restore(self, errands: Errands) -> int:
-        """The job may be running elsewhere, and replace a file between our listing and our fetching it."""
-        if not (mirror := self.workspace.mirror):
-            return 0
-        for _ in range(_RESTORE_RETRIES):
-            with suppress(CoveyError):
-                return mirror.restore(self._shelf(errands, self._launcher))
-        return mirror.restore(self._shelf(errands, self._launcher))
+        return self._files.restore(errands, self._launcher)
 
     def _await_turn(self, forerunners: Sequence[threading.Thread]) -> list[str]:
         """Return the replica's GPUs, once they are free."""
+        if self.order.trouble:
+            raise CoveyError(self.order.trouble)
         if self._objection:
             raise CoveyError(f"node {self._machine.name} {self._objection}")
         self._launcher.check(wait=self.order.delay)
@@ -137,13 +133,11 @@ class Replica:
     def _prepare(self, program: Program) -> Seat:
         order, workspace = self.order, self.workspace
         with self._errands(self.halting) as errands:
-            fetch = partial(
-                workspace.folder, errands=errands, shelf_at=lambda url: self._shelf_at(url, self._launcher, [""])
-            )
+            self._files.claim_out(self._launcher)
+            fetch = partial(workspace.folder, errands=errands, call=self._files.caller(self._launcher))
             program.prepare(fetch)
             inputs = {name: fetch(source) for name, source in order.spec.inputs.items()}
-            for folder in OUTPUT_FOLDERS:
-                (workspace.out / folder).mkdir(parents=True, exist_ok=True)
+            self._files.lay_out()
             if count := self._restore(errands):
                 self._log.say(f"restored {counted(count, 'file')} of earlier attempts")
             with _holding_port(order.port) as port:
@@ -163,79 +157,12 @@ class Replica:
             inputs=inputs,
             out=workspace.out,
             scratch=scratch,
+            working_folder=workspace.working_folder,
+            own_data=self._files.data_folder,
         )
-
-    @contextmanager
-    def _saving(self) -> Iterator[None]:
-        """Send checkpoints as they are written, so that they outlive this node."""
-        done, copier, mirror = threading.Event(), Launcher(), self.workspace.mirror
-
-        def save() -> None:
-            assert mirror
-            rest, boards_at = _SAVE_SECONDS, time.monotonic()
-            complain = Complaints(lambda why: self._log.say(f"could not save checkpoints, and will try again: {why}"))
-            with self._errands(done) as errands:
-                while not done.wait(rest):
-                    began, folders = time.monotonic(), [CHECKPOINTS]
-                    if began - boards_at > _TENSORBOARD_SECONDS:
-                        boards_at, folders = began, [CHECKPOINTS, TENSORBOARD]
-                    try:
-                        mirror.save(self._shelf(errands, copier), folders)
-                    except (CoveyError, OSError) as error:
-                        if not done.is_set():
-                            complain(error)
-                    rest = max(_SAVE_SECONDS, time.monotonic() - began)
-
-        self.workspace.running.add(self.order.id)
-        self.workspace.has_primary |= self.order.rank == 0
-        thread = threading.Thread(target=save if mirror else None, daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            self.workspace.running.remove(self.order.id)
-            done.set()
-            copier.stop()
-            thread.join()
-
-    def _deliver(self, cause: Cause) -> str | None:
-        """Return what went wrong, if anything."""
-        if not (mirror := self.workspace.mirror):
-            return None
-        # A worker that was stopped may have a shard to add, but half a model must not replace the primary's.
-        is_trusted = self.workspace.has_primary or cause is Cause.FINISHED
-        save = partial(mirror.save, folders=OUTPUT_FOLDERS, yields_in="" if is_trusted else MODEL_FOLDER)
-        if odd := mirror.left_out():
-            self._log.say(
-                f"only files, and links to files among the outputs, are kept; not {sample(list(map(ascii, odd)))}"
-            )
-        with self._errands(self.disowned) as errands:
-            for wait in (*_RETRY_SECONDS, 0):
-                try:
-                    # What a replica that still runs here has open is left for the last one to save.
-                    save(self._shelf(errands, self._copier), at_rest=not self.workspace.running)
-                    return None
-                except (CoveyError, OSError) as error:
-                    trouble = f"its outputs could not be saved: {error}"
-                    self.disowned.wait(wait)
-            if self.order.spec.out:
-                with suppress(CoveyError, OSError):
-                    mirror.forget()
-                    save(CoordinatorShelf(errands), at_rest=not self.workspace.running)
-                    trouble += ". The coordinator has them, for `covey pull`"
-        self._log.say(trouble)
-        return trouble
 
     def _errands(self, give_up: threading.Event) -> Errands:
         return Errands(self._connect(), self.order.id, give_up)
-
-    def _shelf(self, errands: Errands, launcher: Launcher) -> Shelf:
-        url = self.order.spec.out
-        return self._shelf_at(url, launcher, OUTPUT_FOLDERS) if url else CoordinatorShelf(errands)
-
-    def _shelf_at(self, url: str, launcher: Launcher, folders: Sequence[str]) -> Shelf:
-        variables = variables_for_jobs() | self.order.spec.env | self.order.secrets
-        return UrlShelf(url, variables, self._scratch, launcher, folders)
 
 
 @contextmanager

@@ -2,33 +2,51 @@
 
 import shutil
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from covey.core import files, remote
-from covey.core.errors import CoveyError
+from covey.core.blobs import DamagedBlob
+from covey.core.errors import CoveyError, Damaged
 from covey.node.replicas.claims import Claim
 from covey.node.replicas.errands import Errands
 from covey.node.replicas.mirror import Mirror
-from covey.node.replicas.shelves import Shelf
+from covey.node.replicas.shelves import UrlCaller
+from covey.node.replicas.working import Limits, WorkingMirror
 from covey.protocol.bundle import unpack
-from covey.protocol.specs import ReplicatedSpec
+from covey.protocol.specs import Container, CustomSpec, ElasticSpec, Script
+from covey.protocol.states import DATA, OUTPUT_FOLDERS, WORK
 
 
 class Workspace:
-    def __init__(self, path: Path, spec: ReplicatedSpec, out: Path | None = None) -> None:
+    """The job's code, inputs, working folder and output folders on this node."""
+
+    def __init__(self, path: Path, spec: CustomSpec | ElasticSpec, out: Path | None = None) -> None:
         """The folders in `out` are mounted elsewhere, so they are emptied and not made anew."""
         if out:
             files.empty_each(out)
         self.path = path
         in_place = None if out else remote.local_path(spec.out or "")
         self.out = out or in_place or path / "out"
-        self.mirror = None if in_place else Mirror(self.out, path / "staging")
+        # As on SageMaker, where each host has a folder of its own, and many write the same names there.
+        self.has_data_for_each_replica = isinstance(spec, CustomSpec) and len(spec.needs()) > 1
+        shared = [name for name in OUTPUT_FOLDERS if name != DATA or not self.has_data_for_each_replica]
+        self.mirror = None if in_place else Mirror(self.out, path / "staging", shared)
+        self.working_folder = path / "start" / WORK
         self.running: set[str] = set()  # the replicas that have processes
-        self.has_primary = False
+        self.ranks: set[int] = set()  # of all the replicas that it has had
         self.claim = Claim()
+        self._code, self._works_here = _code_of(spec), _works_in_workspace(spec)
+        self._working: WorkingMirror | None = None
         self._folders: dict[str, Path] = {}
         self._turn = threading.Lock()
+
+    def working_mirror(self, limits: Limits) -> WorkingMirror | None:
+        """None if the job starts in a folder that is not ours. Call it once the job's code is in place."""
+        with self._turn:
+            if self._works_here and not self._working:
+                self._working = WorkingMirror(self.working_folder.parent, self.path / "working-staging", limits)
+            return self._working
 
     def take_gpus(self, count: int, among: Sequence[str]) -> list[str] | None:
         """For all of the job's replicas at once."""
@@ -39,7 +57,7 @@ class Workspace:
         self.claim.release()
         shutil.rmtree(self.path, ignore_errors=True)
 
-    def folder(self, source: str, errands: Errands, shelf_at: Callable[[str], Shelf]) -> Path:
+    def folder(self, source: str, errands: Errands, call: UrlCaller) -> Path:
         """The job's code or one of its inputs, from a bundle's digest or a URL."""
         if path := remote.local_path(source):
             if not path.is_dir():
@@ -47,15 +65,38 @@ class Workspace:
             return path
         with self._turn:
             if source not in self._folders:
-                target = self.path / "folders" / str(len(self._folders))
+                is_code = source == self._code
+                target = self.working_folder if is_code else self.path / "folders" / str(len(self._folders))
                 shutil.rmtree(target, ignore_errors=True)
                 if "://" not in source:
-                    errands.download(source, archive := target.with_suffix(".zip"))
+                    _download_bundle(errands, source, archive := target.with_suffix(".zip"))
                     unpack(archive, target, durable=False)
                     archive.unlink()
-                elif versions := shelf_at(source).listing():
-                    shelf_at(source).fetch(versions, target)
-                else:
+                elif not call(remote.fetch_all, source, str(target)):
                     raise CoveyError(f"there are no files at {source}")
                 self._folders[source] = target
             return self._folders[source]
+
+
+def _download_bundle(errands: Errands, digest: str, target: Path) -> None:
+    try:
+        errands.download(digest, target)
+    except DamagedBlob:
+        raise Damaged(
+            f"the coordinator's copy of the job's code or inputs (the blob {digest}) is damaged; submit the job again"
+        ) from None
+
+
+def _code_of(spec: CustomSpec | ElasticSpec) -> str | None:
+    """The folder in which the job starts, if it brings one."""
+    if isinstance(spec, ElasticSpec):
+        return spec.code
+    return spec.program.code if isinstance(spec.program, Script) else None
+
+
+def _works_in_workspace(spec: CustomSpec | ElasticSpec) -> bool:
+    if isinstance(spec, CustomSpec) and isinstance(spec.program, Container):
+        return False
+    if isinstance(spec, CustomSpec) and spec.directory and not spec.is_contained():
+        return False
+    return not remote.local_path(_code_of(spec) or "")

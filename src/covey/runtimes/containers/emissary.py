@@ -18,7 +18,7 @@ from covey.core.supervisor import as_status
 from covey.protocol.states import CHECKPOINTS, MODEL_FOLDER
 from covey.runtimes.containers.commands import share_with_group
 from covey.runtimes.containers.engine import Container, ContainerEngine
-from covey.runtimes.conventions.layout import FAILURE
+from covey.runtimes.conventions.layout import FAILURE, move_output
 from covey.runtimes.launcher import Launcher, Stopped
 
 SHARED = Path("/covey")
@@ -39,7 +39,7 @@ while read -r _ <&3; do
   {SHARED}/busybox sh {SHARED}/start >{SHARED}/output 2>&1 </dev/null 3<&- 4>&-
   status=$?
   kill -s KILL -1 2>/dev/null
-  {SHARED}/busybox chmod -Rf g+rwX {OUT} {SHARED}/node/work
+  {SHARED}/busybox chmod -Rf g+rwX {OUT} {SHARED}/node/work {SHARED}/ml/output
   echo $status >&4
 done
 """
@@ -84,6 +84,9 @@ class Emissary(ContainerEngine):
             except Stopped:
                 launcher.cut_short = True
                 deadline = self._press(deadline, container.grace)
+        for source, target, _ in container.mounts:
+            if target == "/opt/ml/output":
+                move_output(SHARED / "ml/output", source, source)
         return as_status(int(said)) if said else -signal.SIGKILL  # nothing, if the whole container has been killed
 
     def sweep(self, owner: str) -> None:

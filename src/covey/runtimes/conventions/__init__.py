@@ -3,10 +3,10 @@
 import re
 
 from covey.runtimes.conventions import pytorch, sagemaker, vertex
-from covey.runtimes.conventions.layout import failure_note, lay_out
+from covey.runtimes.conventions.layout import collect_output, failure_note, lay_out
 from covey.runtimes.seat import Arrangement, Seat
 
-__all__ = ["arrange", "failure_note", "is_never_inherited"]
+__all__ = ["arrange", "collect_output", "failure_note", "is_never_inherited"]
 
 _VARIABLES = re.compile(
     r"(SM|AIP|CLOUD_ML|TORCHELASTIC)_.*|TF_CONFIG|CLUSTER_SPEC|TRAINING_JOB_NAME"

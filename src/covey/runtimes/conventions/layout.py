@@ -1,13 +1,14 @@
 """A replica's folders as its program sees them. They follow SageMaker's tree, as Vertex AI fixes no paths."""
 
 import os
+import shutil
 import stat
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from covey.protocol.states import CHECKPOINTS, DATA, MODEL_FOLDER, TENSORBOARD
+from covey.protocol.states import CHECKPOINTS, MODEL_FOLDER, TENSORBOARD
 from covey.runtimes.seat import Mount, Seat
 
 FAILURE = "failure"
@@ -15,7 +16,7 @@ FAILURE_CHARACTERS = 1024  # as many as SageMaker reports
 
 _ROOT = "/opt/ml"
 _INPUT, _OUTPUT = "ml-input", "ml-output"  # in the scratch folder
-_UNDER_OUTPUT = {"data": DATA, "intermediate": DATA, "tensorboard": TENSORBOARD}
+_UNDER_OUTPUT = ("data", "intermediate", "tensorboard")
 
 
 class Folders(NamedTuple):
@@ -45,11 +46,14 @@ def _linked(seat: Seat) -> Folders:
     (inputs / "data").mkdir()
     for name, folder in channels.items():
         (inputs / "data" / name).symlink_to(folder)
-    for name, folder in _UNDER_OUTPUT.items():
-        (output / name).symlink_to(out / folder)
-    kept = (str(out / folder) for folder in (MODEL_FOLDER, CHECKPOINTS, TENSORBOARD, DATA))
-    model, checkpoints, tensorboard, data = kept
-    return Folders(model, checkpoints, tensorboard, data, str(inputs), str(output), channels)
+    for name, source in _under_output(seat).items():
+        (output / name).symlink_to(source.absolute())
+    model, checkpoints, tensorboard = (str(out / folder) for folder in (MODEL_FOLDER, CHECKPOINTS, TENSORBOARD))
+    return Folders(model, checkpoints, tensorboard, str(seat.data.absolute()), str(inputs), str(output), channels)
+
+
+def _under_output(seat: Seat) -> dict[str, Path]:
+    return dict(zip(_UNDER_OUTPUT, (seat.data, seat.data, seat.out / TENSORBOARD), strict=True))
 
 
 def _mounted(seat: Seat) -> tuple[Folders, list[Mount]]:
@@ -70,10 +74,29 @@ def _mounted(seat: Seat) -> tuple[Folders, list[Mount]]:
         Mount(seat.out / CHECKPOINTS, folders.checkpoints, writable=True),
         Mount(seat.scratch / _OUTPUT, folders.output, writable=True),
     ]
-    for name, folder in _UNDER_OUTPUT.items():
+    for name, source in _under_output(seat).items():
         (seat.scratch / _OUTPUT / name).mkdir()  # or Docker would make the mount point, and root would own it
-        mounts.append(Mount(seat.out / folder, f"{folders.output}/{name}", writable=True))
+        mounts.append(Mount(source, f"{folders.output}/{name}", writable=True))
     return folders, mounts
+
+
+def collect_output(seat: Seat) -> None:
+    """Move what the program has written straight into SM_OUTPUT_DIR to `output` in its data folder, to be saved."""
+    move_output(seat.scratch / _OUTPUT, seat.data / "output", seat.data)
+
+
+def move_output(source: Path, target: Path, within: Path) -> None:
+    """Move the program's own files from one output folder to another, which must not lead out of `within`."""
+    for parent, folders, names in os.walk(source):
+        place = target / Path(parent).relative_to(source)
+        if Path(parent) == source:
+            folders[:] = set(folders) - {*_UNDER_OUTPUT}
+            names[:] = set(names) - {*_UNDER_OUTPUT, FAILURE}
+        for name in names if place.resolve().is_relative_to(within.resolve()) else ():
+            place.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):
+                (place / name).unlink()
+            shutil.move(Path(parent, name), place / name)
 
 
 def failure_note(scratch: Path, redact: Callable[[str], str] = str) -> str | None:

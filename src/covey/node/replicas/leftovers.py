@@ -1,0 +1,74 @@
+"""Telling what does not come back from a working folder, and keeping on the node what may be of value."""
+
+import os
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from covey.core.errors import counted, sample
+from covey.core.terminal import printable
+from covey.core.units import show_size
+from covey.node.replicas.working import Reason, Survey, WorkingMirror
+from covey.protocol.states import WORK
+
+KEPT_DAYS = 30
+_NAMES_SHOWN = 30
+_FILES_OF_A_FOLDER_SHOWN = 3
+
+
+def settle(mirror: WorkingMirror, survey: Survey, kept: Path, node: str) -> Iterator[str]:
+    """Keep what is ignored or past a limit in the folder `kept`, and yield the lines for the job's log."""
+    for reason in Reason:
+        if not (names := survey.left_out[reason]):
+            continue
+        line = f"left out of the working folder's files, as {reason}: {_listed(names)}"
+        if reason is Reason.LIMIT:
+            limits = mirror.limits
+            line += f". The limits are {show_size(int(limits.file_bytes))} for a file" * (limits.file_bytes < 2**62)
+            line += f", and {limits.files:,} files or {show_size(int(limits.bytes))} in all" * (limits.bytes < 2**62)
+        if reason in (Reason.LIMIT, Reason.IGNORED):
+            try:
+                _keep(mirror.folder, names, kept)
+                line += f". Node {node} keeps them for {KEPT_DAYS} days, in {kept.absolute()}"
+            except OSError as error:
+                line += f". Node {node} could not keep them in {kept.absolute()}: {error.strerror}"
+        yield line
+
+
+def sweep(parent: Path) -> None:
+    """Delete the jobs' folders in `parent` that have been kept for long enough."""
+    for folder in parent.glob("*"):
+        with suppress(OSError):
+            if time.time() - folder.stat().st_mtime > KEPT_DAYS * 86400:
+                shutil.rmtree(folder)
+
+
+def _keep(folder: Path, names: Iterable[str], kept: Path) -> None:
+    """They stay in the working folder too, where a replica may yet start again."""
+    kept.parent.mkdir(0o700, parents=True, exist_ok=True)
+    sweep(kept.parent)
+    for name in names:
+        source, target = (folder / name).resolve(), kept / name.removeprefix(f"{WORK}/")
+        if source.is_relative_to(folder):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.unlink(missing_ok=True)
+            try:
+                target.hardlink_to(source)
+            except OSError:  # it is on another file system
+                shutil.copy2(source, target)
+    os.utime(kept)
+
+
+def _listed(names: Iterable[str]) -> str:
+    """The names, with a count in place of a sub-folder's many files."""
+    groups = defaultdict(list)
+    for name in sorted(name.removeprefix(f"{WORK}/") for name in names):
+        groups[name.partition("/")[0]].append(name)
+    shown = []
+    for inner in groups.values():
+        is_many = len(inner) > _FILES_OF_A_FOLDER_SHOWN
+        shown += [f"{counted(len(inner), 'file')} in {os.path.commonpath(inner)}/"] if is_many else inner
+    return printable(sample(shown, _NAMES_SHOWN)).replace("\n", " ")

@@ -1,0 +1,202 @@
+"""Restoring a replica's files before it starts, and saving them while it runs and when it has ended."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from covey.core import places, remote
+from covey.core.complaints import Complaints
+from covey.core.errors import CoveyError, sample
+from covey.node.replicas import leftovers
+from covey.node.replicas.errands import Errands
+from covey.node.replicas.log import LogStream
+from covey.node.replicas.mirror import Mirror
+from covey.node.replicas.programs import Machine
+from covey.node.replicas.shelves import CoordinatorShelf, Shelf, UrlCaller, UrlShelf
+from covey.node.replicas.working import Limits, Reason, WorkingMirror
+from covey.node.replicas.workspace import Workspace
+from covey.protocol import url_outputs
+from covey.protocol.link import Rejected
+from covey.protocol.replicas import Launch
+from covey.protocol.specs import CustomSpec
+from covey.protocol.states import CHECKPOINTS, DATA, OUTPUT_FOLDERS, PULLED_MARK, TENSORBOARD, WORK, Cause
+from covey.protocol.stored_files import Writer
+from covey.runtimes.housing import variables_for_jobs
+from covey.runtimes.launcher import Launcher
+
+_SAVE_SECONDS, _LOG_SECONDS = 0.5, 30.0
+_WORKING_REST_FACTOR = 20  # a working folder may hold a data set, which is slow to look through
+_RETRY_SECONDS = (1, 4, 10)
+
+
+class ReplicaFiles:
+    """The files of one start of a replica: the job's output folders and working folder on this node.
+
+    `errands` gives a connection to the coordinator that stops trying once the event is set.
+    """
+
+    def __init__(
+        self,
+        order: Launch,
+        machine: Machine,
+        workspace: Workspace,
+        scratch: Path,
+        log: LogStream,
+        errands: Callable[[threading.Event], Errands],
+    ) -> None:
+        self._order, self._machine, self._workspace = order, machine, workspace
+        self._scratch, self._log, self._errands = scratch, log, errands
+        self._name = order.spec.replica_names()[order.rank]
+        self._in_place = remote.local_path(order.spec.out or "")
+        self._working: WorkingMirror | None = None
+        self._data: Mirror | None = None
+        self.data_folder = workspace.out / DATA
+        if workspace.has_data_for_each_replica:
+            self._data = Mirror(scratch / "outputs", scratch / "staging", [DATA])
+            self.data_folder = self._data.folder / DATA
+
+    def caller(self, launcher: Launcher) -> UrlCaller:
+        """For opening URLs as the job."""
+        return UrlCaller(variables_for_jobs() | self._order.spec.env | self._order.secrets, self._scratch, launcher)
+
+    def claim_out(self, launcher: Launcher) -> None:
+        """Refuse an `out` URL that holds another job's files."""
+        order, spec = self._order, self._order.spec
+        is_unmarked = self._in_place and not (self._in_place / PULLED_MARK).exists()
+        if spec.out and not (spec.resume and is_unmarked):
+            self.caller(launcher)(url_outputs.claim, spec.out, order.job, spec.resume, order.has_run)
+
+    def lay_out(self) -> None:
+        """Make the folders. Call it once the job's code is in place."""
+        for folder in (self.data_folder, *(self._workspace.out / name for name in OUTPUT_FOLDERS)):
+            folder.mkdir(parents=True, exist_ok=True)
+        self._working = self._workspace.working_mirror(self._limits())
+        self._workspace.ranks.add(self._order.rank)
+
+    def restore(self, errands: Errands, launcher: Launcher) -> int:
+        """Fetch what earlier attempts and other nodes have saved. Return the number of files."""
+        count, is_custom = 0, isinstance(self._order.spec, CustomSpec)
+        for mirror in self._mirrors():
+            if self._in_place and not any((self._in_place / mirror.folders[0]).glob("*")):
+                continue
+            shelf, writer = self._shelf(mirror, errands, launcher), self._writer(mirror)
+            # A launcher's name says nothing of the ranks that it runs, so its earlier files are not its own.
+            restored, skipped = mirror.restore(shelf, self._order.job, writer, prefers_own=is_custom)
+            count += len(restored)
+            if skipped:
+                self._log.say(f"a saved file is damaged, so the job goes on without {sample(skipped)}")
+        return count
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Send checkpoints and working files as they are written, so that they outlive this node."""
+        workspace, done = self._workspace, threading.Event()
+        copiers = {mirror: Launcher() for mirror in (workspace.mirror, self._working) if mirror}
+        threads = [threading.Thread(target=self._save_until, args=(done, *one), daemon=True) for one in copiers.items()]
+        workspace.running.add(self._order.id)
+        for thread in threads:
+            thread.start()
+        try:
+            yield
+        finally:
+            workspace.running.remove(self._order.id)
+            done.set()
+            for copier in copiers.values():
+                copier.stop()
+            for thread in threads:
+                thread.join()
+
+    def deliver(self, cause: Cause, launcher: Launcher, disowned: threading.Event) -> str | None:
+        """Save all that the replica has left. Return what went wrong, if anything."""
+        odd = [name for mirror in (self._workspace.mirror, self._data) if mirror for name in mirror.left_out()]
+        if odd:
+            self._log.say(
+                f"only files, and links to files among the outputs, are kept; not {sample(list(map(ascii, odd)))}"
+            )
+        with self._errands(disowned) as errands:
+            trouble = self._save_at_end(cause, errands, launcher, disowned)
+        if self._working and not self._workspace.running and not disowned.is_set():
+            self._settle(self._working)
+        if trouble:
+            self._log.say(trouble)
+        return trouble
+
+    def _save_until(self, done: threading.Event, mirror: Mirror, copier: Launcher) -> None:
+        is_working = mirror is self._working
+        rest, logs_at = _SAVE_SECONDS, time.monotonic()
+        what = "the working folder's files" if is_working else "checkpoints"
+        complain = Complaints(lambda why: self._log.say(f"could not save {what}, and will try again: {why}"))
+        with self._errands(done) as errands:
+            while not done.wait(rest):
+                began, cpu_before = time.monotonic(), time.thread_time()
+                with_logs = began - logs_at > _LOG_SECONDS
+                logs_at = began if with_logs else logs_at
+                folders = [WORK] if is_working else [CHECKPOINTS, *[TENSORBOARD] * with_logs]
+                try:
+                    mirror.save(self._shelf(mirror, errands, copier), self._writer(mirror), folders, logs=with_logs)
+                except (CoveyError, OSError) as error:
+                    if not done.is_set():
+                        complain(error)
+                rest = max(_SAVE_SECONDS, time.monotonic() - began)
+                if is_working:
+                    rest = max(rest, min((time.thread_time() - cpu_before) * _WORKING_REST_FACTOR, _LOG_SECONDS))
+
+    def _save_at_end(self, cause: Cause, errands: Errands, launcher: Launcher, disowned: threading.Event) -> str | None:
+        for wait in (*_RETRY_SECONDS, 0):
+            try:
+                for mirror in self._mirrors():
+                    self._save_whole(mirror, self._shelf(mirror, errands, launcher), cause)
+                return None
+            except (CoveyError, OSError) as error:
+                trouble = f"its outputs could not be saved: {error}"
+                disowned.wait(wait)
+        if self._order.spec.out:
+            with suppress(CoveyError, OSError):
+                for mirror in self._mirrors():
+                    mirror.forget()
+                    self._save_whole(mirror, CoordinatorShelf(errands), cause)
+                trouble += ". The coordinator has them, for `covey pull`"
+        return trouble
+
+    def _save_whole(self, mirror: Mirror, shelf: Shelf, cause: Cause) -> None:
+        # A worker that was stopped may have a shard to add, but half a model must not replace a whole one.
+        writer = self._writer(mirror)
+        is_trusted = cause is Cause.FINISHED or writer.replica == self._order.spec.replica_names()[0]
+        # What a replica that still runs here has open is left for the last one to save.
+        at_rest = mirror is self._data or not self._workspace.running
+        try:
+            mirror.save(shelf, writer._replace(yields=not is_trusted), mirror.folders, at_rest=at_rest)
+        except Rejected as error:
+            if not (mirror is self._working and error.status == 413):  # or it is past a limit, and stays on the node
+                raise
+
+    def _settle(self, working: WorkingMirror) -> None:
+        survey = working.survey()
+        survey.left_out[Reason.LIMIT] += [name for name, stamp in survey.chosen.items() if working.lacks(name, stamp)]
+        parent = places.state() if self._machine.is_pilot else self._machine.folder  # a pilot's folder goes with it
+        for line in leftovers.settle(working, survey, parent / "kept" / self._order.job, self._machine.name):
+            self._log.say(line)
+
+    def _limits(self) -> Limits:
+        largest = math.inf if self._order.spec.out else self._order.max_upload
+        # These have no lasting folder in which to keep what passes a limit.
+        return Limits(largest, math.inf, math.inf) if self._machine.is_pilot or self._in_place else Limits(largest)
+
+    def _mirrors(self) -> list[Mirror]:
+        return [mirror for mirror in (self._workspace.mirror, self._data, self._working) if mirror]
+
+    def _writer(self, mirror: Mirror) -> Writer:
+        """A folder that replicas share is saved in the name of the first of them."""
+        first = self._order.spec.replica_names()[min(self._workspace.ranks)]
+        return Writer(self._name if mirror is self._data else first)
+
+    def _shelf(self, mirror: Mirror, errands: Errands, launcher: Launcher) -> Shelf:
+        order = self._order
+        if not order.spec.out:
+            return CoordinatorShelf(errands)
+        has_peers = len(order.spec.needs()) > 1
+        record = f"{order.id}-{mirror.folders[0]}"
+        return UrlShelf(order.spec.out, order.job, record, self.caller(launcher), errands if has_peers else None)

@@ -1,0 +1,175 @@
+"""Choosing the files that come back from a job's working folder."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import NamedTuple
+
+from covey.core import files
+from covey.node.replicas.mirror import Mirror, Stamp
+from covey.protocol import packing
+from covey.protocol.states import WORK
+from covey.protocol.stored_files import StoredFile
+
+MAX_FILES = 10_000
+MAX_BYTES = 100 << 30
+
+# A .gitignore often names these, and they are what a job is run for.
+_MODEL = re.compile(
+    r"checkpoint|ckpt|model|weights"
+    r"|\.(pt|pth|safetensors|distcp|h5|keras|pb|tflite|onnx|gguf|msgpack|eqx|pkl|pickle|joblib|skops|ubj|cbm)$",
+    re.IGNORECASE,
+)
+_FILES_BESIDE_A_MODEL = 100  # a folder with more is data, whatever its files are called
+_FEW_FOLDERS = 10
+_GROWING = re.compile(r"tfevents|\.(log|out|csv|tsv|jsonl)$")
+
+
+class Reason(StrEnum):
+    """Why a file is left out. Each value completes the words "left out, as"."""
+
+    LIMIT = "past a limit"
+    IGNORED = "ignored by a .gitignore"
+    CACHE = "caches or environments"
+    SECRET = "credentials"
+    SPECIAL = "links to elsewhere, special or unreadable files, or unprintable names"
+
+
+class Limits(NamedTuple):
+    """The most that comes back from one working folder."""
+
+    file_bytes: float
+    files: float = MAX_FILES
+    bytes: float = MAX_BYTES
+
+
+@dataclass
+class Survey:
+    """What a job has made or changed in its working folder."""
+
+    chosen: dict[str, Stamp] = field(default_factory=dict)
+    left_out: defaultdict[Reason, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+
+class WorkingMirror(Mirror):
+    """Mirrors `folder/work`, less the files that were sent with the job and are unchanged.
+
+    Make it before the job's first process starts.
+    """
+
+    def __init__(self, folder: Path, staging: Path, limits: Limits) -> None:
+        super().__init__(folder, staging, [WORK])
+        self.limits, self.path = limits, self.folder / WORK
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._sent = super()._scan([WORK])
+
+    def survey(self) -> Survey:
+        """Look through the folder, and sort what is new or changed into what comes back and what does not."""
+        survey, ignored, made = Survey(), set[str](), dict[str, Stamp]()
+        for name, is_ignored in self._walk(survey):
+            if not (stamp := self._stamp(name)) or not os.access(f"{self.folder}/{name}", os.R_OK):
+                survey.left_out[Reason.SPECIAL].append(name)
+            elif name in self._restored and stamp == self._in_step.get(name):
+                survey.chosen[name] = stamp
+            elif stamp != self._sent.get(name):
+                made[name] = stamp
+                ignored.update([name] * is_ignored)
+        models = _models_among(made)
+        wanted = {name: stamp for name, stamp in made.items() if name in models or name not in ignored}
+        survey.chosen |= within(self.limits, wanted, models)
+        for name in made.keys() - survey.chosen.keys():
+            survey.left_out[Reason.LIMIT if name in wanted else Reason.IGNORED].append(name)
+        return survey
+
+    def _wants(self, name: str, file: StoredFile, job: str) -> bool:
+        if name in self._sent and self._stamp(name) == self._sent[name]:
+            return file.job in ("", job)  # what this job was sent with is newer than what an earlier job has left
+        return super()._wants(name, file, job)
+
+    def _scan(self, folders: Sequence[str]) -> dict[str, Stamp]:
+        return self.survey().chosen
+
+    def _is_log(self, name: str) -> bool:
+        return bool(_GROWING.search(name))
+
+    def _walk(self, survey: Survey) -> Iterator[tuple[str, bool]]:
+        """Yield each file's name, and whether it is ignored. Caches and credentials go straight into `survey`."""
+        queue = [(WORK, packing.IgnoreRules(), False)]
+        while queue:
+            parent, inherited, parent_is_ignored = queue.pop()
+            with suppress(OSError):  # the job may delete a folder at any moment
+                rules = inherited.within(self.folder / parent)
+                for entry in list(os.scandir(self.folder / parent)):
+                    name, is_folder = f"{parent}/{entry.name}", entry.is_dir(follow_symlinks=False)
+                    if reason := self._never_kept(name, entry, is_folder):
+                        is_news = entry.name != "__pycache__" and name not in self._sent
+                        survey.left_out[reason] += [name + "/" * is_folder] * is_news
+                        continue
+                    is_ignored = parent_is_ignored or rules.ignore(entry.path, is_folder)
+                    if is_folder:
+                        queue.append((name, rules, is_ignored))
+                    else:
+                        yield name, is_ignored
+
+    @staticmethod
+    def _never_kept(name: str, entry: os.DirEntry[str], is_folder: bool) -> Reason | None:
+        if not files.stays_inside(name):
+            return Reason.SPECIAL
+        if packing.is_cache(entry.path, is_folder):
+            return Reason.CACHE
+        return Reason.SECRET if packing.is_secret(entry.name) else None
+
+
+def _models_among(names: Collection[str]) -> set[str]:
+    """The files that look like a model or a checkpoint, and those in a sub-folder with one, such as its config."""
+    counts = Counter(map(_folder_of, names))
+    models = {name for name in names if counts[_folder_of(name)] <= _FILES_BESIDE_A_MODEL and _MODEL.search(name)}
+    folders = set(map(_folder_of, models)) - {WORK}
+    return models | {name for name in names if _folder_of(name) in folders}
+
+
+def within(limits: Limits, stamps: Mapping[str, Stamp], models: Collection[str]) -> dict[str, Stamp]:
+    """As many of the files as the limits allow: models first, and of those the newest."""
+    names = [name for name, stamp in stamps.items() if stamp.size <= limits.file_bytes]
+    names.sort(key=lambda name: (name not in models, -stamps[name].modified))
+    if len(names) > limits.files:
+        first = [name for name in names[: int(limits.files) // 2] if name in models]
+        room, fitting = limits.files - len(first), set(first)
+        for group in sorted(_groups(set(names) - fitting, 1, room), key=lambda group: (len(group), min(group))):
+            if len(group) <= room:
+                room -= len(group)
+                fitting.update(group)
+        names = [name for name in names if name in fitting]
+    chosen, room = {}, limits.bytes
+    for name in names:
+        if stamps[name].size <= room:
+            room -= stamps[name].size
+            chosen[name] = stamps[name]
+    return chosen
+
+
+def _groups(names: Collection[str], depth: int, room: float) -> Iterator[list[str]]:
+    """Split the files below one folder into groups that come back whole or not at all.
+
+    A restarted job that found half of a data set would take it for all of it.
+    """
+    own, inner = [], defaultdict(list)
+    for name in names:
+        parts = name.split("/", depth + 1)
+        (inner[parts[depth]] if len(parts) > depth + 1 else own).append(name)
+    if own:
+        yield own
+    if len(inner) > _FEW_FOLDERS and depth > 1:  # such as a folder for each class
+        yield [name for below in inner.values() for name in below]
+        return
+    for below in inner.values():
+        yield from [below] if len(below) <= room else _groups(below, depth + 1, room)
+
+
+def _folder_of(name: str) -> str:
+    return name.rpartition("/")[0]

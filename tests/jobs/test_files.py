@@ -1,0 +1,195 @@
+"""What a job writes comes back, to those who may see it, and as it was written."""
+
+import hashlib
+import signal
+
+import pytest
+
+from covey.core.errors import Damaged
+from covey.jobs import ScriptJob
+from covey.protocol.link import Rejected
+from tests.cluster import Cluster
+from tests.conftest import Command
+from tests.jobs.stage import PUPPET, Stage, aim_at
+from tests.processes import wait_until
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A coordinator that takes files of up to 1 MB, and one node."""
+    command = Command(tmp_path_factory.mktemp("files"))
+    cluster = Cluster(command).start_server("--max-upload=1M")
+    Stage(cluster, None).node("n0")
+    yield cluster
+    command.close()
+    assert "Traceback" not in cluster.log("n0") + cluster.log("server")
+
+
+@pytest.fixture
+def here(site, monkeypatch):
+    aim_at(site, monkeypatch)
+    stage = Stage(site, ScriptJob(PUPPET))
+    yield stage
+    stage.close()
+
+
+def texts(folder):
+    found = (path for path in folder.rglob("*") if path.is_file() and ".covey" not in str(path))
+    return {str(path.relative_to(folder)): path.read_text() for path in found}
+
+
+def blob(cluster, job, text):
+    return cluster.home / "jobs" / job.id / "files/blobs" / hashlib.sha256(text.encode()).hexdigest()
+
+
+def saved(cluster, job, token=None):
+    return [output["name"] for output in cluster.api("GET", f"/v1/jobs/{job.id}/outputs", token=token)]
+
+
+def test_working_files_come_back_to_the_submitter_and_what_is_too_large_stays_on_the_node(here, tmp_path):
+    job = here.submit(
+        """
+        os.makedirs("a/b")
+        Path("a/b/model.pt").write_text("weights")
+        os.utime("a/b/model.pt", (1000, 1000))
+        Path("large.pt").write_bytes(bytes(2 << 20))
+        (model / "public").write_text("for all")
+        """,
+        out=tmp_path / "out",
+    )
+    job.wait(quiet=True)
+    assert texts(job.out) == {"work/a/b/model.pt": "weights", "model/public": "for all"}
+    assert (job.out / "work/a/b/model.pt").stat().st_mtime == 1000
+    kept = here.cluster.covey.folder / "n0/kept" / job.id
+    assert "as past a limit: large.pt" in job.logs()
+    assert (str(kept) in job.logs(), (kept / "large.pt").stat().st_size) == (True, 2 << 20)
+
+    viewer, digest = here.cluster.token("viewer"), blob(here.cluster, job, "weights").name
+    assert saved(here.cluster, job, viewer) == ["model/public"]
+    assert len(saved(here.cluster, job, here.cluster.token("submitter"))) == 2
+    for path in ("work/a/b/model.pt", f"model/public?digest={digest}", f"other?digest={digest}"):
+        with pytest.raises(Rejected):
+            here.cluster.api("GET", f"/v1/jobs/{job.id}/outputs/{path}", token=viewer)
+
+
+@pytest.mark.parametrize("to_url", [False, True])
+def test_the_outputs_of_every_sagemaker_host_are_kept(here, tmp_path, to_url):
+    job = here.submit(
+        """
+        if not primary:
+            until("the primary has ended")
+        Path(os.environ["SM_OUTPUT_DATA_DIR"], "score").write_text(replica)
+        Path(os.environ["SM_OUTPUT_DIR"], f"{replica}.txt").write_text("note")
+        """,
+        replicas=2,
+        grace=60,
+        out=f"file://{tmp_path}/out" if to_url else tmp_path / "out",
+    )
+    wait_until(lambda: (job.reason or "").startswith("stopping"), 60)
+    here.open("the primary has ended")
+    job.wait(quiet=True)
+    assert texts(tmp_path / "out") == {
+        "data/score": "primary",
+        "replicas/worker-0/data/score": "worker-0",
+        "data/output/primary.txt": "note",
+        "data/output/worker-0.txt": "note",
+    }
+
+
+def test_a_pull_names_the_damaged_and_the_missing_and_fetches_the_rest(here, tmp_path):
+    job = here.submit("for name in ('flipped', 'cut', 'gone', 'whole'): (model / name).write_text(name)")
+    job.wait(quiet=True)
+    blob(here.cluster, job, "flipped").write_text("flopped")
+    blob(here.cluster, job, "cut").write_text("")
+    blob(here.cluster, job, "gone").unlink()
+    said = here.cluster("pull", job.id, "--out", tmp_path / "out", status=1).stderr
+    assert "damaged or missing, and were not fetched: model/cut, model/flipped, model/gone." in said
+    assert texts(tmp_path / "out") == {"model/whole": "whole"}
+
+    index = here.cluster.home / "jobs" / job.id / "files/index.json"
+    index.write_bytes(index.read_bytes().replace(b"model/whole", b"model/whale"))
+    with pytest.raises(Damaged, match=r"index\.json, is damaged"):
+        job.pull(tmp_path / "again")
+    index.unlink()
+    with pytest.raises(Damaged, match=r"index\.json, is damaged: it has gone missing"):
+        job.pull(tmp_path / "again")
+
+
+def test_a_federated_runs_sub_folders_are_pulled_and_checked(site, tmp_path):
+    (app := tmp_path / "app.py").write_text(
+        "from covey.federated import App\napp = App()\n@app.server\ndef main(run):\n"
+        "    (run.out / 'a/b').mkdir(parents=True)\n"
+        "    (run.out / 'a/link').symlink_to('../journal')\n"
+        "    for name in ('one', 'two'): (run.out / 'a/b' / name).write_text(name)\n"
+    )
+    site.start_node("federated")
+    site("wait", id := site.submit(app, "--clients=1"))
+    wait_until((site.home / "jobs" / id / "files/indexed").exists)
+    (site.home / "jobs" / id / "run/a/b/two").write_text("twO")
+    assert "were not fetched: a/b/two." in site("pull", id, "--out", tmp_path / "out", status=1).stderr
+    assert {name: text for name, text in texts(tmp_path / "out").items() if "/" in name} == {"a/b/one": "one"}
+    for name in ("journal/journal.db", "a/link/journal.db"):
+        with pytest.raises(Rejected, match="has no output"):
+            site.api("GET", f"/v1/jobs/{id}/outputs/{name}")
+
+
+def test_another_jobs_out_url_is_refused_unless_it_is_resumed(here, tmp_path):
+    code = """
+        for path in (checkpoints / "count", Path("count")):
+            path.write_text(path.read_text() + "i" if path.exists() else "i")
+        until("go")
+    """
+    first = here.submit(code, out=(url := f"file://{tmp_path}/out"))
+    with pytest.raises(ValueError, match=f"job {first.id} writes to that `out`"):
+        here.submit(code, out=f"{url}/")
+    here.open("go")
+    assert here.end(first) == "succeeded"
+    second = here.submit(code, out=url)
+    assert (here.end(second), here.starts(second)) == ("failed", [])
+    assert f"holds the files of job {first.id}; go on from them with --resume" in second.reason
+    assert here.end(here.submit(code, out=url, resume=True)) == "succeeded"
+    assert texts(tmp_path / "out") == {"checkpoints/count": "ii", "work/count": "ii"}
+
+
+@pytest.mark.services
+@pytest.mark.parametrize("damaged", ["3", "config"])
+def test_on_another_node_a_job_finds_its_files_with_their_times_less_a_damaged_checkpoint(stage, damaged):
+    stage.node("n0")
+    job = stage.submit(
+        """
+        if attempt > 1:
+            found = sorted(Path("ckpt").iterdir(), key=os.path.getmtime)
+            sys.exit(print("found", [(path.name, os.path.getmtime(path)) for path in found]))
+        os.mkdir("ckpt")
+        for epoch in (1, 2, 3):
+            Path(f"ckpt/epoch-{epoch}").write_text(str(epoch))
+            os.utime(f"ckpt/epoch-{epoch}", (epoch, epoch))
+        (checkpoints / "config").write_text("config")
+        until("never")
+        """
+    )
+    wait_until(lambda: len(saved(stage.cluster, job)) == 4, 60)
+    blob(stage.cluster, job, damaged).write_text("x")
+    stage.node("n1")
+    stage.cluster.nodes["n0"].send_signal(signal.SIGTERM)
+    if damaged == "config":
+        assert stage.end(job) == "failed"
+        assert "the saved copy of checkpoints/config is damaged" in job.reason
+    else:
+        assert stage.end(job) == "succeeded"
+        assert "is damaged, so the job goes on without work/ckpt/epoch-3" in job.logs()
+        assert "found [('epoch-1', 1.0), ('epoch-2', 2.0)]" in job.logs()
+        assert len(job.pull(stage.cluster.covey.folder / "out")) == 3
+
+
+@pytest.mark.services
+def test_damaged_code_or_secrets_fail_the_job_by_name(stage):
+    code, secrets = stage.submit("pass"), stage.submit("pass", secrets={"KEY": "value"})
+    for path in (*(stage.cluster.home / "jobs").glob(f"{code.id}/blobs/*"), *stage.cluster.home.rglob("secrets.json")):
+        spoilt = path.read_bytes().replace(b"value", b"valve").replace(b"puppet", b"poppet")
+        path.unlink()  # the two jobs share one copy of their code
+        path.write_bytes(spoilt)
+    stage.node("n0")
+    assert (stage.end(code), stage.end(secrets)) == ("failed", "failed")
+    assert "the job's code or inputs" in code.reason
+    assert "secrets.json, is damaged" in secrets.reason

@@ -120,6 +120,8 @@ def momentum_outside(run, train):
 
 
 class Momentum:
+    __slots__ = ("itself", "velocity")
+
     def __init__(self):
         self.velocity = 0.0
 
@@ -132,6 +134,39 @@ def optimizer_outside(run, train):
     state, optimizer = run.state(model=zeros()), Momentum()
     for round in run.rounds(ROUNDS):
         state.model = optimizer.step(state.model, run.gather(train.bind(state.model)).value)
+        crash_point(run, round)
+    return state.model
+
+
+def schedule_outside(run, train):
+    def decaying(rate):
+        while True:
+            yield rate
+            rate *= 0.9
+
+    state, schedule = run.state(model=zeros()), decaying(1.0)
+    for round in run.rounds(ROUNDS):
+        state.model = {"w": next(schedule) * run.gather(train.bind(state.model)).value["w"]}
+        crash_point(run, round)
+    return state.model
+
+
+def rates_outside(run, train):
+    state, rates = run.state(model=zeros()), iter(np.linspace(1, 0.5, 2 * ROUNDS).tolist())
+    for round in run.rounds(ROUNDS):
+        state.model = {"w": next(rates) * run.gather(train.bind(state.model)).value["w"]}
+        crash_point(run, round)
+    return state.model
+
+
+def class_attribute_outside(run, train):
+    class Memory:
+        total = 0.0
+
+    state = run.state(model=zeros())
+    for round in run.rounds(ROUNDS):
+        Memory.total = Memory.total + run.gather(train.bind(state.model)).value["w"]
+        state.model = {"w": Memory.total / round}
         crash_point(run, round)
     return state.model
 
@@ -220,6 +255,9 @@ REFUSED = {
     momentum_outside: "momentum",
     optimizer_outside: "optimizer",
     rate_outside: "rate",
+    schedule_outside: "schedule",
+    rates_outside: "rates",
+    class_attribute_outside: "Memory",
     patience_outside: "patience",
     rng_outside: "rng",
     average_in_a_callback: "average",

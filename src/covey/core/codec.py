@@ -59,7 +59,7 @@ def digest(value: Value) -> bytes:
 
 def _describe(value: Value, buffers: list[Buffer]) -> object:
     if isinstance(value, np.ndarray):
-        fortran = np.isfortran(value)
+        fortran = value.flags.fnc
         buffers.append(raw_bytes(value.T if fortran else value))
         return {"fortran" if fortran else "array": [dtype_name(value.dtype), value.shape]}
     if isinstance(value, np.generic):

@@ -85,11 +85,8 @@ def check_sites(journal: Journal) -> None:
     by_site: defaultdict[str, defaultdict[str, Turnout]] = defaultdict(lambda: defaultdict(Turnout))
     for name, task, turnout in journal.turnouts():
         by_site[name][task] += turnout
-    missing = [
-        f"{name} ({_explain(turnout)})"
-        for name, tasks in sorted(by_site.items())
-        if (turnout := _never_heard(tasks)) is not None
-    ]
+    unheard = {name: _never_heard(tasks) for name, tasks in sorted(by_site.items())}
+    missing = [f"{name} ({_explain(turnout)})" for name, turnout in unheard.items() if turnout]
     if missing:
         raise SitesMissing(
             f"the run has ended without any part from {sample(missing)}. Its results are kept. Mend that and run "

@@ -3,8 +3,10 @@
 Nothing is pickled and no method of the app's is called, so taking one has no effect on the app.
 """
 
+import inspect
 import itertools
 import math
+import operator
 import random
 import sys
 import sysconfig
@@ -13,7 +15,7 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
-from types import MethodType, SimpleNamespace
+from types import FunctionType, GeneratorType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -42,6 +44,7 @@ _FRAMEWORKS = {
 }
 _SCALARS = (bool, int, float, complex, str, np.generic)
 _SEQUENCES = (list, tuple, deque)
+_ITERATORS = {type(iter(sequence)) for sequence in ([0], (0,), range(0))}
 
 
 @dataclass
@@ -99,7 +102,7 @@ def is_users(filename: str | None) -> bool:
 
 def _members(thing: Any) -> tuple[list[object], bool]:
     """What an object holds, and whether the scalars among that count."""
-    kind = type(thing)
+    kind: type = type(thing)
     if issubclass(kind, dict):
         return list(itertools.islice(dict.values(thing), _MOST_PARTS)), True
     if issubclass(kind, _SEQUENCES):
@@ -110,10 +113,28 @@ def _members(thing: Any) -> tuple[list[object], bool]:
         return [thing.func, thing.args, thing.keywords], True
     if kind is itertools.count:
         return [repr(thing)], True
-    if _is_frameworks(kind) or _is_plain(kind):
-        with suppress(AttributeError):
-            return list(object.__getattribute__(thing, "__dict__").values()), not _is_frameworks(kind)
-    return [], False
+    if kind in _ITERATORS:
+        return [operator.length_hint(thing)], True
+    if kind is GeneratorType and is_users(thing.gi_code.co_filename):
+        return list(inspect.getgeneratorlocals(thing).values()), True
+    if kind is FunctionType and is_users(thing.__code__.co_filename):
+        return list(vars(thing).values()), True
+    if kind is type and _is_plain(thing):
+        return [value for name, value in vars(thing).items() if not name.startswith("__")], True
+    if _is_frameworks(kind):
+        return _attributes(thing), False
+    return ([*_attributes(thing), kind], True) if _is_plain(kind) else ([], False)
+
+
+def _attributes(thing: object) -> list[object]:
+    found: list[object] = []
+    with suppress(AttributeError):
+        found += object.__getattribute__(thing, "__dict__").values()
+    for slot in vars(type(thing)).values():
+        if type(slot) is MemberDescriptorType:
+            with suppress(AttributeError):  # it is empty
+                found.append(slot.__get__(thing))
+    return found
 
 
 @cache
@@ -130,7 +151,7 @@ def _is_plain(kind: type) -> bool:
 
 def _sample(thing: Any) -> tuple[int, int] | None:
     """The digest and the size of an array, a tensor or bytes. A tensor without dimensions has the size 0."""
-    kind = type(thing)
+    kind: type = type(thing)
     if kind in (bytes, bytearray):
         return zlib.crc32(thing[:: len(thing) // _MOST_ELEMENTS + 1]), len(thing)
     if not (issubclass(kind, np.ndarray) or (_is_frameworks(kind) and hasattr(kind, "__array__"))):

@@ -54,7 +54,7 @@ class HiddenStateGuard:
             self._judge(lost, None)
             return None
         # Before the round is played with them: `if score > best` may overwrite a file.
-        self._refuse(verdict.objections({n: c for n, c in lost.items() if c.kind is Kind.SCALARS}, None))
+        self._refuse(verdict.deciding(lost))
         self._replay = RoundReplay(self._journal, self._loop, checkpoint.round, self._note["calls"])
         logger.info("playing round %d again from its recorded results, for %s", checkpoint.round, sample(list(lost)))
         return self._replay.state_before()

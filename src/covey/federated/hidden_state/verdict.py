@@ -51,6 +51,12 @@ def objections(lost: Mapping[str, Change], replay: Replay | None) -> list[str]:
     return [name for name, change in lost.items() if _matters(change, replay)]
 
 
+def deciding(lost: Mapping[str, Change]) -> list[str]:
+    """The scalars among the lost variables that a round branches on, which no replay could clear."""
+    scalars = {name: change for name, change in lost.items() if change.kind is Kind.SCALARS}
+    return [name for name, change in scalars.items() if change.is_read_in_round and change.decides]
+
+
 def _matters(change: Change, replay: Replay | None) -> bool:
     match change.kind:
         case Kind.ARRAYS:
@@ -59,6 +65,6 @@ def _matters(change: Change, replay: Replay | None) -> bool:
         case Kind.MIRROR:
             return replay is not None and not replay.has_same_first_call
         case Kind.GENERATOR | Kind.SCALARS:
-            return change.is_read_in_round and (change.decides or (replay is not None and not replay.is_same))
+            return change.is_read_in_round and (change.decides or replay is None or not replay.is_same)
         case Kind.LOG:
             return False

@@ -1,6 +1,7 @@
 """Watching the variables of one loop for changes."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable
 
 from covey.core.values import Value
@@ -31,7 +32,8 @@ class VariableWatch:
         self._given_to_tasks: set[int] = set()
         self._rounds, self._due = 0, 0.0
         self.changes: dict[str, Change] = {}
-        self.moving: set[str] = set()  # those that have changed again after their first change
+        self.moving: set[str] = set()  # those that have changed in the last round, or more than once
+        self._counts: Counter[str] = Counter()  # of the rounds in which each has changed
 
     @property
     def is_idle(self) -> bool:
@@ -40,8 +42,8 @@ class VariableWatch:
 
     @property
     def is_new(self) -> bool:
-        """Too few rounds have ended to tell which variables change, and which go on changing."""
-        return self._rounds < (_FIRST_ROUNDS if self.changes else 1)
+        """No round has ended yet to show which variables change."""
+        return not self._rounds
 
     def initial_digests(self) -> dict[str, int]:
         """Each variable's digest before the first round."""
@@ -60,6 +62,7 @@ class VariableWatch:
         """Bring `changes` up to date. Unless the round is recorded, that may wait for a later one."""
         began = time.monotonic()
         self._rounds += 1
+        self.moving = {name for name, count in self._counts.items() if count > 1}
         is_due = self._rounds <= _FIRST_ROUNDS or began >= self._due
         if is_due or is_recorded:
             variables, held = self._variables(), self._states.held()
@@ -82,8 +85,8 @@ class VariableWatch:
         if now.digest == before.digest:
             return
         self._latest[name] = now
-        if name in self.changes:
-            self.moving.add(name)
+        self._counts[name] += 1
+        self.moving.add(name)
         kind = self._kind(name, variable, before, now)
         if name in self.changes:  # it stays what it has been at its worst
             kind = min(kind, self.changes[name].kind, key=list(Kind).index)

@@ -20,7 +20,7 @@ from covey.coordinator.store.database import Database
 from covey.coordinator.tls import Authority
 from covey.core import codec
 from covey.core.blobs import digest_of
-from covey.federated import Client, journal
+from covey.federated import Client, journal_format
 from covey.federated.sites import read_sites
 from covey.jobs import ScriptJob, job_file, options
 from covey.node.owner import Owner
@@ -57,7 +57,7 @@ def test_each_format_has_a_sample_of_its_latest_version():
     del declared["federated/report.py"]  # a report holds the code that reads it
     assert {name: declared[name] for name in declared.keys() - samples.keys()} == inside_deployments, advice
     migrations = len(list(SOURCE.glob("coordinator/store/migrations/versions/v*.py")))
-    wanted = {f"run-{journal.VERSION}", f"deployment-{migrations}"}
+    wanted = {f"run-{journal_format.VERSION}", f"deployment-{migrations}"}
     wanted |= {sample.format(declared[name]) for name, sample in samples.items()}
     assert wanted <= {path.name for path in STORED.iterdir()}, advice
 

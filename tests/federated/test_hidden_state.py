@@ -3,7 +3,9 @@
 import itertools
 import logging
 import random
+import shutil
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from covey.core.errors import UsageError
 from covey.federated import Collect, FedAvg, FedBuff, Result, RoundFailed
 from covey.federated.hidden_state import bytecode
 from covey.federated.hidden_state.fingerprints import fingerprint
+from tests.federated import stored_finished_app
 from tests.federated.apps import run_server
 
 ROUNDS = 6
@@ -414,3 +417,9 @@ def test_a_fingerprint_is_taken_of_anything_and_uses_nothing_up():
     numbers = iter(range(3))
     fingerprint([Hostile(), numbers, itertools.count(), np.array(["a"]), 10**5000, np.full(2, 1e300), [[]] * 10**6])
     assert list(numbers) == [0, 1, 2]
+
+
+def test_a_finished_run_of_format_2_keeps_its_model_though_it_has_no_record(tmp_path):
+    out = shutil.copytree(Path(__file__).parents[1] / "stored/run-2-finished", tmp_path / "stored")
+    (out / "model.safetensors").touch()  # git keeps no times
+    assert stored_finished_app.app.run(clients=2, workers=0, out=out, resume=True).model["w"].tolist() == [5, 5]

@@ -76,12 +76,15 @@ class RunFolder:
         return self.saved_model() is not None
 
     def adopt_model(self) -> None:
-        """Record the model that is there, as one that the server function may yet replace."""
-        with writing(self.path):
-            if self.journal.recall(SAVED_MODEL) is None and (self.path / MODEL).is_file():
-                self._record_model(is_result=False, is_interim=False)
-            elif saved := self.saved_model():
-                self.journal.record(SAVED_MODEL, saved._replace(is_result=False))
+        """Record a model that format 2 has left. It wrote one only when the server function had returned."""
+        path = self.path / MODEL
+        if path.is_file() and path.stat().st_mtime >= self.journal.last_commit_time():
+            self._record_model(is_result=True, is_interim=False)
+
+    def reopen_result(self) -> None:
+        """The run has been changed, so the server function may now replace the model that it has finished with."""
+        if saved := self.saved_model():
+            self.journal.record(SAVED_MODEL, saved._replace(is_result=False))
 
     def save_model(self, model: Arrays, *, is_result: bool = False, interim: bool = False) -> None:
         """Write model.safetensors. Another model that is there already moves to `replaced/`.

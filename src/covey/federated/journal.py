@@ -8,10 +8,9 @@ of the files have a checksum, and what does not match it is never used.
 import json
 import os
 import shutil
-import sqlite3
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,44 +18,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from covey.core import codec, files, linux, sqlite
-from covey.core.errors import Damaged, UsageError
+from covey.core.errors import Damaged
 from covey.core.values import Value
+from covey.federated import journal_format
+from covey.federated.journal_format import damaged
 from covey.federated.moment import Moment
 from covey.federated.spool import Spool
 
 DATABASE, CLIENTS, VAULTS, SECRET = "journal.db", "clients", "vaults", "secret.key"
 SAVED_MODEL = "saved model"  # the key of what is known of model.safetensors
 FORCED = "forced"  # the key of how often the user has forced a resume
-RESTORE = "restore the run's folder from a copy"
 _SECRET_CHECKSUM, _LAST_TURNOUTS = "secret's checksum", "turnouts after the last commit"
-# Each takes a journal from one format to the next.
-_MIGRATIONS = (
-    """
-CREATE TABLE run (key TEXT PRIMARY KEY, value TEXT NOT NULL);
-CREATE TABLE loops (
-    loop INTEGER PRIMARY KEY, round INTEGER NOT NULL, left_early INTEGER NOT NULL,
-    site TEXT, checksum INTEGER NOT NULL);
-CREATE TABLE client_states (
-    client INTEGER, loop INTEGER, version BLOB NOT NULL, PRIMARY KEY (client, loop)) WITHOUT ROWID;
-CREATE TABLE exchanges (key TEXT PRIMARY KEY, loop INTEGER NOT NULL, spool TEXT NOT NULL);
-CREATE TABLE metrics (id INTEGER PRIMARY KEY, loop INTEGER NOT NULL, line TEXT NOT NULL);
-""",
-    """
-CREATE TABLE notes (key TEXT, loop INTEGER, value TEXT NOT NULL, PRIMARY KEY (key, loop)) WITHOUT ROWID;
-CREATE TABLE charges (number INTEGER PRIMARY KEY, key TEXT UNIQUE, loop INTEGER, round INTEGER, charge TEXT NOT NULL);
-CREATE TABLE arrivals (
-    id INTEGER PRIMARY KEY, loop INTEGER NOT NULL, round INTEGER NOT NULL, call INTEGER NOT NULL,
-    client INTEGER NOT NULL, staleness INTEGER NOT NULL);
-CREATE INDEX arrivals_by_call ON arrivals (loop, round, call);
-""",
-    """
-ALTER TABLE exchanges ADD COLUMN checksum INTEGER;
-CREATE TABLE turnouts (
-    name TEXT, task TEXT, loop INTEGER, heard INTEGER NOT NULL, needed INTEGER NOT NULL, left_out INTEGER NOT NULL,
-    reason TEXT, PRIMARY KEY (name, task, loop)) WITHOUT ROWID;
-""",
-)
-VERSION = len(_MIGRATIONS)
 
 
 class Checkpoint(NamedTuple):
@@ -104,44 +76,17 @@ class Journal:
         self._seals = folder / "seals"
         self._states = folder / "states"
         has_files = any(folder.glob("*/*")) or (folder / SECRET).exists()
-        sqlite.check(folder / DATABASE, is_expected=is_expected or has_files, advice=RESTORE)
+        self._db, found = journal_format.open_database(folder / DATABASE, self.spools, is_expected or has_files)
+        self.was_migrated = 0 < found < journal_format.VERSION
         self._count = sqlite.CountFile(folder / DATABASE)
-        self._db = sqlite3.connect(folder / DATABASE)
         try:
-            self._prepare()
-        except BaseException as error:
+            for part in (self.spools, self._states, self._seals, folder / CLIENTS, folder / VAULTS):
+                part.mkdir(exist_ok=True)
+            if found < journal_format.VERSION:
+                files.sync(folder, *folder.parents[:2])
+        except BaseException:
             self._db.close()
-            if isinstance(error, UnicodeDecodeError):  # SQLite's complaint quotes the damage
-                raise _damaged(folder / DATABASE) from None
             raise
-
-    def _prepare(self) -> None:
-        # An exclusive lock does without shared memory, which network file systems lack.
-        self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
-        (version,) = self._db.execute("PRAGMA user_version").fetchone()
-        if version > VERSION:
-            raise UsageError(f"{self.folder} has format {version}, which needs a newer Covey than this one")
-        for pragma in ("journal_mode = WAL", "synchronous = FULL", "wal_autocheckpoint = 32"):
-            self._db.execute(f"PRAGMA {pragma}")
-        for folder in (self.spools, self._states, self._seals, self.folder / CLIENTS, self.folder / VAULTS):
-            folder.mkdir(exist_ok=True)
-        if version < VERSION:
-            self._migrate(version)
-        sqlite.track(self._db)
-
-    def _migrate(self, version: int) -> None:
-        """An earlier format has few checksums, so they are taken now, once it has been found to make sense."""
-        if sqlite.has_checksum(self._db):  # it is the version's number that has changed
-            raise _damaged(self.folder / DATABASE)
-        self._db.executescript(f"BEGIN; {''.join(_MIGRATIONS[version:])} PRAGMA user_version = {VERSION};")
-        if version and not _is_whole(self._db):
-            raise _damaged(self.folder / DATABASE)
-        for key, name in self._db.execute("SELECT key, spool FROM exchanges").fetchall():
-            checksum = Spool(self.spools, name).checksum()
-            self._db.execute("UPDATE exchanges SET checksum = ? WHERE key = ?", (checksum, key))
-        sqlite.start_checksum(self._db)
-        self._db.commit()
-        files.sync(self.folder, *self.folder.parents[:2])
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -164,14 +109,14 @@ class Journal:
         """The run's own key, made when it is first needed."""
         if not (path := self.folder / SECRET).exists():
             if self.recall(_SECRET_CHECKSUM) is not None:
-                raise _damaged(path)
+                raise damaged(path)
             files.write_secret(path, os.urandom(32).hex())
         secret = path.read_bytes()
         checksum = self.recall(_SECRET_CHECKSUM)
         if checksum is None:
             self.record(_SECRET_CHECKSUM, zlib.crc32(secret))
         elif checksum != zlib.crc32(secret):
-            raise _damaged(path)
+            raise damaged(path)
         return secret
 
     def seal(self, key: str, value: Value) -> None:
@@ -224,6 +169,11 @@ class Journal:
     def last_commit(self) -> str:
         """Names the last commit."""
         return name_of_last(self.checkpoints())
+
+    def last_commit_time(self) -> float:
+        """When the state of the last commit was written, by its file's time. 0 without a commit."""
+        paths = [self._states_path(point.loop, point.round) for point in self.checkpoints().values()]
+        return max((path.stat().st_mtime for path in paths if path.exists()), default=0)
 
     def lines(self) -> Iterator[str]:
         return (line for (line,) in self._db.execute("SELECT line FROM metrics ORDER BY id"))
@@ -283,7 +233,7 @@ class Journal:
         path = self._states_path(checkpoint.loop, checkpoint.round)
         data = np.fromfile(path, np.uint8).data if path.exists() else None
         if data is None or _checksum([data]) != checkpoint.checksum:
-            raise _damaged(path)
+            raise damaged(path)
         return codec.decode(data)
 
     def commit(self, checkpoint: Checkpoint, changes: Changes) -> list[bytes]:
@@ -363,29 +313,7 @@ def load_checked(path: Path) -> Value:
     try:
         return codec.decode(files.verified(np.fromfile(path, np.uint8).data, path, may_lack=True))
     except (FileNotFoundError, Damaged, codec.Undecodable):
-        raise _damaged(path) from None
-
-
-def _damaged(path: Path) -> Damaged:
-    return Damaged(f"{path} is missing or damaged; {RESTORE}")
-
-
-def _is_whole(db: sqlite3.Connection) -> bool:
-    """Whether the tables are the ones that they should be, and hold what they should."""
-    with closing(sqlite3.connect(":memory:")) as new, suppress(ValueError, TypeError):
-        new.executescript("".join(_MIGRATIONS))
-        for (table,) in new.execute("SELECT name FROM sqlite_master WHERE type = 'table'"):
-            columns = new.execute(f"PRAGMA table_info({table})").fetchall()
-            odd = " OR ".join(f"typeof({name}) NOT IN ('{kind.lower()}', 'null')" for _, name, kind, *_ in columns)
-            if columns != db.execute(f"PRAGMA table_info({table})").fetchall():
-                return False
-            if db.execute(f"SELECT 1 FROM {table} WHERE {odd}").fetchone():
-                return False
-        for table, column in (("run", "value"), ("metrics", "line"), ("notes", "value"), ("charges", "charge")):
-            for (text,) in db.execute(f"SELECT {column} FROM {table}"):
-                json.loads(text)
-        return True
-    return False
+        raise damaged(path) from None
 
 
 def _checksum(chunks: Sequence[files.Buffer]) -> int:

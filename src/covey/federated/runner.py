@@ -63,9 +63,14 @@ def open_run(
     """
     with claim(out, resume) as folder:
         journal = folder.journal
+        if journal.was_migrated:
+            with writing(folder.path):
+                folder.adopt_model()
         old = journal.recall("identity")
         last_commit = journal.last_commit()
-        as_found = {key: journal.recall(key) for key in ("identity", EARLIER_IDENTITIES, DATA_FILES, FORCED)}
+        as_found = {
+            key: journal.recall(key) for key in ("identity", EARLIER_IDENTITIES, DATA_FILES, FORCED, SAVED_MODEL)
+        }
         data = DataFiles(journal, [identity["settings"], *site_configs])
         with writing(folder.path):
             if old is None:
@@ -129,8 +134,8 @@ def _take_over(
         earlier = journal.recall(EARLIER_IDENTITIES) or []
         if not earlier or earlier[-1]["until"] != sum(rounds):  # or else no round has run under `old`
             journal.record(EARLIER_IDENTITIES, [*earlier, {"identity": old, "until": sum(rounds)}])
-    if force or old != new or journal.recall(SAVED_MODEL) is None:
-        folder.adopt_model()
+    if force or old != new:
+        folder.reopen_result()
     journal.record("identity", new)
 
 

@@ -17,9 +17,6 @@ from covey.federated.privacy.frozen import floored
 from covey.federated.vetting import Refused
 from covey.federated.wrapping import Basis, Inner, Step
 
-# A task may hold a frozen weight in 16 bits, and send it back rounded.
-_ROUNDING = {"rtol": 2**-8, "atol": 2**-24}
-
 
 def protected(basis: Basis, frozen: Sequence[Where]) -> Differences:
     """Every leaf but the frozen ones and the model's integers. A step counter would use up the whole norm."""
@@ -50,6 +47,13 @@ def clip(vector: Array, bound: float) -> bool:
     return length <= bound
 
 
+def _has_changed(found: Value, sent: Value) -> bool:
+    """A task may hold a frozen weight in 16 bits and send it back rounded, which is no change."""
+    if np.all(found == sent):
+        return False
+    return not np.allclose(np.asarray(found, np.float64), np.asarray(sent, np.float64), rtol=2**-8, atol=2**-24)
+
+
 @dataclass(frozen=True)
 class _PrivateStep(Step):
     """Nothing that a task does to the `frozen` arrays reaches the result."""
@@ -63,8 +67,7 @@ class _PrivateStep(Step):
         value = basis.checked(inner(), basis.like.narrow).value
         flat = flatten(value)
         for where in self.assumed:
-            found, expected = flat[where], basis.origin.get(where, 0)
-            if np.any(found != expected) and not np.allclose(np.float64(found), np.float64(expected), **_ROUNDING):
+            if _has_changed(flat[where], basis.origin.get(where, 0)):
                 raise Refused(
                     f"changed {locate(where)}, which is frozen or a buffer in the server's model. Name it in the "
                     "privacy option unfrozen=[...] to train it under noise, or in frozen=[...] to keep it as it is"

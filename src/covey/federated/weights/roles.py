@@ -72,9 +72,10 @@ def roles_of(value: Value) -> dict[Where, Role]:
         for depth in range(len(where)):
             parts[where[:depth]].add((where[depth:], array.shape))
     # A model that fits exactly says more than a later one that only shares some arrays.
-    for fits in (lambda one, other: one == other, lambda one, other: one <= other or one >= other):
+    for exactly in (True, False):
         for signature, roles in _models:
             for prefix, part in parts.items():
-                if fits(signature, part):
+                fits = signature == part if exactly else signature <= part or signature >= part
+                if fits:
                     found = {prefix + where: roles[where] for where, _ in signature & part} | found
     return found

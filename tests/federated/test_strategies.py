@@ -132,6 +132,25 @@ def test_scaffold_reaches_the_optimum_that_fedavg_drifts_from():
     assert off[0] < 1e-6 < 1e-2 < off[1]
 
 
+@pytest.mark.parametrize("sharpness", [22, 30])
+def test_a_client_whose_steps_overshoot_does_not_wreck_scaffold(sharpness):
+    """By the paper's option II alone, client 0's variate would grow by a tenth, or by half, each time."""
+    curves, centres = np.array([sharpness, *[1] * 19]), np.linspace(-1, 1, 20)
+
+    def task(client, model, seed):
+        for _ in range(10 if client.index else 2):
+            gradient = curves[client.index] * (model["w"] - centres[client.index])
+            model["w"] -= LR * client.correct({"w": gradient}, model)["w"]
+        return Result(model)
+
+    best = np.average(centres, weights=curves)
+    scaffold, fedavg = (
+        np.abs(fit(kind(), task, count=20, rounds=60, clients=10).model["w"] - best).max()
+        for kind in (fed.Scaffold, fed.FedAvg)
+    )
+    assert scaffold < 1.2 * fedavg < 2
+
+
 @few
 @given(seeds, st.floats(0, 4))
 def test_qfedavg(seed, q):

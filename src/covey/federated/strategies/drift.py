@@ -23,6 +23,7 @@ from covey.federated.vetting import Refused
 from covey.federated.wrapping import Basis, Inner, Step
 
 _CONTROL = "control variates"  # beside the model's own names
+_SLACK = 0.05  # so that rounding, and the noise of small batches, are seldom taken for divergence
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,12 @@ class Proximal(Step):
 
 @dataclass(frozen=True)
 class ControlVariates(Step):
-    """A client's variate is the mean of its last round's gradients: the paper's option II, for any optimiser."""
+    """A client's variate is the mean of its last round's gradients: the paper's option II, for any optimiser.
+
+    Those gradients lie on a path that the old variate has bent. If the steps are too long for this client's loss, each
+    variate makes the next one larger, until it wrecks the model. Such a client takes the server's variate instead, so
+    that its next round has next to no correction.
+    """
 
     server: Arrays
 
@@ -93,22 +99,44 @@ class ControlVariates(Step):
         key, zeros = f"control/{basis.terms.task}", {name: np.zeros_like(array) for name, array in self.server.items()}
         own = client.memory.get(key)
         own = own if own and Layout(own) == Layout(zeros) else zeros
-        shift, zero = _Beside({name: self.server[name] - own[name] for name in own}), _Beside(zeros)
+        shifts = {name: self.server[name] - own[name] for name in own}
+        shift, zero = _Beside(shifts), _Beside(zeros)
         sums: dict[str, tuple[Any, int]] = {}
+        firsts: Arrays = {}
 
         def term(name: str, gradient: Any, _: Any) -> Any:
             total, steps = sums.get(name) or (zero(name, gradient), 0)
             sums[name] = total + gradient, steps + 1
+            if not steps:
+                firsts[name] = np.asarray(as_array(sums[name][0]), own[name].dtype)
             return shift(name, gradient)
 
         result = _corrected(inner, client, basis, "SCAFFOLD", term)
-        new = own | {
-            name: np.asarray(as_array(total / steps), own[name].dtype) for name, (total, steps) in sums.items()
-        }
+        means = {name: np.asarray(as_array(total / steps), own[name].dtype) for name, (total, steps) in sums.items()}
+        new = self.server if own is not zeros and _has_overshot(means, firsts, shifts) else own | means
         client.memory[key] = new
         return replace(
             result, value={**result.value, _CONTROL: {name: new[name] - own[name] for name in own}}, weight=1
         )
+
+
+@np.errstate(all="ignore")  # gradients that overflow are refused with their result
+def _has_overshot(means: Arrays, firsts: Arrays, shifts: Arrays) -> bool:
+    """Whether a client's steps have diverged, going by its mean gradient, its first one, and the shift added to each.
+
+    Along each axis of a convex quadratic, steps that converge keep the mean between the first and minus the shift. So
+    it is no longer than both together, and the corrected steps do not add up to the opposite of the first one.
+    """
+
+    def dot(one: Arrays, other: Arrays) -> float:
+        """Without BLAS, whose last bits depend on its threads."""
+        return sum(float(np.multiply(one[name], other[name], dtype=np.float64).sum()) for name in means)
+
+    mean_square, shift_square = dot(means, means), dot(shifts, shifts)
+    if mean_square > (1 + _SLACK) * (dot(firsts, firsts) + shift_square):
+        return True
+    headway = dot(means, firsts) + dot(means, shifts) + dot(firsts, shifts) + shift_square
+    return mean_square > shift_square and headway < -_SLACK * shift_square
 
 
 def _corrected(

@@ -1,14 +1,17 @@
 """What an app says that it needs, in a PEP 723 block or a pyproject.toml."""
 
+import os
 import platform
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib import metadata
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -16,6 +19,9 @@ from packaging.utils import canonicalize_name
 
 from covey.core import toml
 from covey.core.errors import UsageError
+
+_URL = re.compile(r"(?:git\+(?:https?|ssh|file|git)|https?|file)://[!-~]+")
+_EDITABLE = re.compile(r"^(?:-e|--editable[= ])\s*")  # nobody edits a node's copy
 
 
 class _Dynamic(UsageError):
@@ -50,15 +56,25 @@ def of_project(pyproject: Path) -> list[str]:
 
 
 def of_file(path: Path) -> list[str]:
-    """A requirements.txt, without pip's options."""
-    lines = [
-        re.sub(r"(^|\s)#.*|\s--hash[= ]\S+", "", line).strip() for line in _read(path).replace("\\\n", " ").split("\n")
-    ]
-    if option := next((line for line in lines if line.startswith("-")), None):
-        raise UsageError(
-            f"{path.name} has the option {option.split()[0]}; list packages alone, and set indexes on the nodes"
-        )
-    return checked(filter(None, lines), path.name)
+    """A requirements.txt, with the files that it includes. Pip's other options are refused."""
+    wanted, queue, seen = list[str](), [path], set[Path]()
+    while queue:
+        if (place := Path(os.path.realpath(path := queue.pop()))) in seen:
+            continue
+        seen.add(place)
+        for line in "\n".join(read_text(path).splitlines()).replace("\\\n", " ").split("\n"):
+            line = re.sub(r"(^|\s)#.*|\s--hash[= ]\S+", "", line).strip()
+            if not line.expandtabs().replace("\xa0", " ").isprintable():
+                raise UsageError(f"{path.name} has the unreadable line {line[:60]!r}; save it with the encoding UTF-8")
+            if included := re.fullmatch(r"(?:-r|--requirement[= ])\s*(.+)", line):
+                queue.append(path.parent / included[1].strip("'\""))
+            elif line.startswith("-") and not _EDITABLE.match(line):
+                raise UsageError(
+                    f"{path.name} has the option {line.split()[0]}; list packages alone, and set indexes on the nodes"
+                )
+            elif line:
+                wanted += checked([_EDITABLE.sub("", line)], path.name)
+    return wanted
 
 
 def of_installed(folder: Path) -> list[str]:
@@ -71,13 +87,22 @@ def read_toml(path: Path) -> dict[str, Any]:
     return _parse(_read(path), path.name)
 
 
+def read_text(path: Path) -> str:
+    """A file of text as editors and shells save it, which for Windows PowerShell is UTF-16."""
+    import webencodings
+
+    with _reading(path):
+        return str(webencodings.decode(path.read_bytes(), "utf-8")[0])
+
+
 def name_of(line: str) -> str:
-    return canonicalize_name(Requirement(line).name)
+    """The package's name, or its URL if the line gives no other."""
+    return line if _URL.fullmatch(line) else canonicalize_name(Requirement(line).name)
 
 
 def missing(lines: Iterable[str]) -> list[str]:
     """Those that this environment does not meet."""
-    return [line for line in lines if not _is_met(Requirement(line), "")]
+    return [line for line in lines if _URL.fullmatch(line) or not _is_met(Requirement(line), "")]
 
 
 def unmet(lines: Iterable[str], versions: Mapping[str, str], python: str) -> list[str]:
@@ -90,7 +115,7 @@ def unmet(lines: Iterable[str], versions: Mapping[str, str], python: str) -> lis
         version = versions.get(name) or versions.get(f"{name}-cpu")  # as tensorflow-cpu stands for tensorflow
         return bool(version and not need.url and need.specifier.contains(version, prereleases=True))
 
-    return [line for line in lines if not is_met(Requirement(line))]
+    return [line for line in lines if _URL.fullmatch(line) or not is_met(Requirement(line))]
 
 
 def pip(lines: Iterable[str]) -> str:
@@ -128,13 +153,29 @@ def _dependencies(table: dict[str, Any], where: str) -> list[str]:
 def checked(lines: Iterable[str], where: str) -> list[str]:
     # Covey is not on PyPI, so whatever has that name there is a stranger's.
     wanted = []
-    for line in lines:
+    for line in map(_with_name_first, lines):
+        if _URL.fullmatch(line):
+            wanted.append(line)
+            continue
         requirement = _requirement(line, where)
         is_ours = canonicalize_name(requirement.name) == "covey"
         wanted += (
             [need for extra in sorted(requirement.extras) for need in _extra(extra)] if is_ours else [line.strip()]
         )
     return wanted
+
+
+def _with_name_first(line: str) -> str:
+    """Turn pip's older `URL#egg=name` into `name @ URL`."""
+    found = _URL.match(line := line.strip())
+    address, _, fragment = found[0].removesuffix(";").partition("#") if found else ("", "", "")
+    fields = fragment.split("&")
+    if not (found and (egg := next((field for field in fields if field.startswith("egg=")), None))):
+        return line
+    name = re.split(r"==|-(?=\d+\.\d)", unquote(egg.removeprefix("egg=")))[0]  # some add a version
+    others = "&".join(field for field in fields if field != egg)
+    marker = line[found.end() :].strip(" ;")
+    return f"{name} @ {address}" + f"#{others}" * bool(others) + f" ; {marker}" * bool(marker)
 
 
 def of_covey() -> list[str]:
@@ -149,9 +190,15 @@ def _extra(name: str) -> list[str]:
 
 
 def _read(path: Path) -> str:
-    try:
+    with _reading(path):
         return path.read_text(encoding="utf-8-sig", errors="replace")
-    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}; check its path and permissions") from None
 
 
@@ -175,7 +222,7 @@ def _parse(text: str, where: str) -> dict[str, Any]:
     try:
         return toml.parse(text)
     except toml.BadToml as error:
-        raise UsageError(f"{where} is not valid TOML: {error}; correct it") from None
+        raise UsageError(f"{where} is not valid TOML: {error}; correct it, or save it as UTF-8") from None
 
 
 def _check_python(wanted: object, where: str) -> None:
@@ -200,5 +247,11 @@ def _requirement(line: str, where: str) -> Requirement:
             specifier.contains("1")  # which reads its numbers
         return requirement
     except (ValueError, SyntaxError, RecursionError) as error:  # packaging lets all these out of a marker
+        if line.startswith((".", "/", "~")) or re.fullmatch(r"[^@]*\.whl", line):
+            raise UsageError(
+                f"{line!r} in {where} is a path, which the nodes may not have; send a project with --package or "
+                "--source, or write 'name @ file:///path' for what they do have"
+            ) from None
         reason = str(error).partition("\n")[0]
-        raise UsageError(f"{line!r} in {where} is not a requirement ({reason}); write it like 'scipy>=1.14'") from None
+        example = "name @ git+https://host/repository" if "://" in line or "git@" in line else "scipy>=1.14"
+        raise UsageError(f"{line!r} in {where} is not a requirement ({reason}); write it like {example!r}") from None

@@ -14,6 +14,7 @@ from covey.runtimes.launcher import Launcher
 
 # Only a coordinator or a node uses these. With the rest, `run` and `launch` work inside a runtime.
 _LEFT_OUT = {"alembic", "fastapi", "httptools", "jeepney", "prometheus-client", "sqlalchemy", "uv", "uvicorn", "uvloop"}
+_LEFT_OUT |= {"webencodings"}  # for the files that go with a job to a coordinator
 
 
 def ours() -> list[str]:

@@ -6,6 +6,7 @@ import typer
 
 import covey
 from covey.cli import doctor, jobs, launch, new, node, run, runtime, services, submit, tokens
+from covey.cli.repeats import CheckedCommand
 
 
 class _Argument(typer.core.TyperArgument):
@@ -39,6 +40,9 @@ for verb in (
 cli.command(hidden=True)(services.pilot)
 cli.add_typer(runtime.cli, name="runtime")
 cli.add_typer(tokens.cli, name="token")
+for group in (cli, runtime.cli, tokens.cli):
+    for command in group.registered_commands:
+        command.cls = CheckedCommand
 
 
 def _print_version(wanted: bool) -> None:

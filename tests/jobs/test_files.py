@@ -193,3 +193,14 @@ def test_damaged_code_or_secrets_fail_the_job_by_name(stage):
     assert (stage.end(code), stage.end(secrets)) == ("failed", "failed")
     assert "the job's code or inputs" in code.reason
     assert "secrets.json, is damaged" in secrets.reason
+
+
+def test_a_config_goes_with_its_script_and_a_failure_names_a_file_that_did_not(here, tmp_path):
+    (tmp_path / "config.yaml").write_text("epochs: 3")
+    (tmp_path / "rows.csv").write_text("1")
+    (tmp_path / "train.py").write_text(
+        "import pathlib\nprint(open('config.yaml').read())\npathlib.Path(__file__).with_name('rows.csv').read_text()"
+    )
+    job = ScriptJob(tmp_path / "train.py").submit()
+    assert (here.end(job), job.logs().startswith("epochs: 3\n")) == ("failed", True)
+    assert job.reason.splitlines()[-1].startswith("rows.csv was not sent with the job")

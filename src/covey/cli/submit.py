@@ -14,7 +14,7 @@ from covey.cli.flags import option
 from covey.cli.reporting import goes_on, interrupt_on_signals, reported
 from covey.core import runs
 from covey.core.errors import UsageError
-from covey.core.pairs import guess, split_pairs
+from covey.core.pairs import SpeltFloat, guess, split_pairs
 from covey.core.terminal import say
 
 if TYPE_CHECKING:
@@ -119,7 +119,9 @@ def _fields(given: dict[str, Any], words: Sequence[str], *, names_program: bool)
     for name, flag in (("env", "--env"), ("inputs", "--input"), ("hyperparameters", "--hyperparameter")):
         if name in fields:
             pairs = split_pairs(fields[name], flag)
-            fields[name] = {key: guess(text) for key, text in pairs.items()} if name == "hyperparameters" else pairs
+            fields[name] = (
+                {key: guess(text, SpeltFloat) for key, text in pairs.items()} if name == "hyperparameters" else pairs
+            )
     if "pools" in fields:
         parts, fields["pools"] = [text.partition(":") for text in fields["pools"]], {}
         for part, _, text in parts:

@@ -17,6 +17,7 @@ from covey.core.sources import local_sources
 from covey.core.terminal import say
 from covey.federated.source import AppFile
 from covey.protocol import bundle, following, packing, pulling, signing
+from covey.protocol.configs import config_files
 from covey.protocol.following import patiently
 from covey.protocol.link import Link, linked
 from covey.protocol.runtimes import Runtime
@@ -83,7 +84,8 @@ def bundled(given: Path, file: AppFile) -> Iterator[tuple[Path, list[Path]]]:
     if given.is_dir():
         paths = packing.choose(root)
     else:
-        paths = sorted({*local_sources(file.path, root), *root.glob("pyproject.toml")})
+        sources = local_sources(file.path, root)
+        paths = sorted({*sources, *config_files(sources, root), *root.glob("pyproject.toml")})
     with tempfile.TemporaryDirectory(prefix="covey-") as folder:
         if stand_in := None if file.path.exists() else Path(folder, "entry"):  # as for a Flower app
             stand_in.write_bytes(file.text)

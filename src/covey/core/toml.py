@@ -1,6 +1,7 @@
 """Reading TOML that people write, with one kind of error for all that can be wrong with it."""
 
 import tomllib
+from collections.abc import Callable
 from typing import Any
 
 from covey.core.nesting import MAX_LEVELS, is_too_deep
@@ -10,10 +11,10 @@ class BadToml(ValueError):
     pass
 
 
-def parse(text: str) -> dict[str, Any]:
+def parse(text: str, parse_float: Callable[[str], float] = float) -> dict[str, Any]:
     too_deep = BadToml(f"it is nested more than {MAX_LEVELS} deep")
     try:
-        document = tomllib.loads(text)
+        document = tomllib.loads(text, parse_float=parse_float)
     except tomllib.TOMLDecodeError as error:
         raise BadToml(str(error)) from None
     except ValueError:

@@ -16,6 +16,7 @@ from covey.jobs.kinds import choose_out, out_fields, requirements_of
 from covey.jobs.parcels import Parcels
 from covey.jobs.sending import Envelope
 from covey.protocol import packing, pulling
+from covey.protocol.configs import config_files
 from covey.protocol.reading import explained
 from covey.protocol.specs import ElasticSpec, Pool
 from covey.protocol.states import PULLED_MARK
@@ -86,7 +87,11 @@ def _program(entry: str, options: LaunchOptions, given: Mapping[str, Any], parce
     needs = requirements_of(given.get("requirements", ()), source)
     if not (own or source):
         return {"entry": entry, "requirements": needs}
-    paths = packing.choose(root) if source else sorted({path for one in own for path in local_sources(one, root)})
+    if source:
+        paths = packing.choose(root)
+    else:
+        sources = {path for one in own for path in local_sources(one, root)}
+        paths = sorted(sources | config_files(sources, root, [*given["args"], *given.get("env", {}).values()]))
     if not paths:
         raise UsageError(f"--source: {source} has no files to send")
     declared = requirements.declared(own[-1], may_be_dynamic=bool(needs)) if own else []

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from covey.core import places
+from covey.core import places, toml
 from covey.core.errors import UsageError
+from covey.core.pairs import SpeltFloat
 from covey.jobs.kinds import ContainerJob, PackageJob, ScriptJob
 from covey.jobs.options import Options
 from covey.protocol.reading import refuse_unknown, spelt
 from covey.protocol.submission import Scheduling
-from covey.runtimes.requirements import read_toml
+from covey.runtimes.requirements import read_text
 
 _KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "script": (ScriptJob, ("requirements", "source")),
@@ -23,7 +24,10 @@ _PATHS = ("script", "package", "source", "out", "sign")
 
 def read(path: Path) -> dict[str, Any]:
     """Its paths start from its own folder. The scheduling fields may stand in a table of that name."""
-    fields = spelt(read_toml(path), path)
+    try:
+        fields = spelt(toml.parse(read_text(path), SpeltFloat), path)
+    except toml.BadToml as error:
+        raise UsageError(f"{path.name} is not valid TOML: {error}; correct it") from None
     if isinstance(scheduling := fields.pop("scheduling", {}), dict):
         refuse_unknown(scheduling := spelt(scheduling, path), Scheduling.model_fields, f"[scheduling] in {path}")
         fields = spelt({**fields, **{name.upper(): value for name, value in scheduling.items()}}, path)

@@ -17,6 +17,7 @@ from covey.jobs.options import Options, Place
 from covey.jobs.parcels import Parcels, url_of
 from covey.jobs.sending import Envelope
 from covey.protocol import packing, pulling
+from covey.protocol.configs import config_files
 from covey.protocol.reading import explained, refuse_unknown
 from covey.protocol.specs import Container, CustomSpec
 from covey.protocol.states import NEVER_FITS, EngineName
@@ -34,7 +35,8 @@ class _CustomJob(ABC):
     _source: Path | None = None
 
     @abstractmethod
-    def _program(self, parcels: Parcels, in_place: bool) -> dict[str, Any]: ...
+    def _program(self, parcels: Parcels, in_place: bool, words: Sequence[str]) -> dict[str, Any]:
+        """The spec's `program`. `words` are the job's arguments and the like, which may name files."""
 
     def submit(self, **options: Unpack[Options]) -> Job:
         """Queue the job on the coordinator that `server` or COVEY_SERVER names, or else run it on this machine.
@@ -75,17 +77,20 @@ class _CustomJob(ABC):
             check_holds(runtime, self._requirements)
         in_place = parcels.stays_here and not (runtime and runtime.image)  # an image's user may not read our folders
         inputs = {name: read.word(place, "inputs") for name, place in read.table(given, "inputs").items()}
+        args, hyperparameters = read.words(given.get("args", ()), "args"), read.table(given, "hyperparameters")
+        env = {name: read.word(value, "env") for name, value in read.table(given, "env").items()}
+        words = [*args, *env.values(), *(value for value in hyperparameters.values() if isinstance(value, str))]
         return CustomSpec.model_validate(
             {
                 "pools": read.pools_of(given),
-                "args": read.words(given.get("args", ()), "args"),
-                "env": {name: read.word(value, "env") for name, value in read.table(given, "env").items()},
+                "args": args,
+                "env": env,
                 "secrets": list(secret_values),
-                "hyperparameters": read.table(given, "hyperparameters"),
+                **read.hyperparameter_fields(hyperparameters),
                 "directory": str(self._source or Path.cwd()) if in_place else None,
                 "runtime": runtime,
                 "requirements": self._requirements,
-                "program": self._program(parcels, in_place),
+                "program": self._program(parcels, in_place, words),
                 "inputs": {name: parcels.input(name, place) for name, place in inputs.items()},
             }
         )
@@ -120,14 +125,15 @@ class ScriptJob(_CustomJob):
         given = requirements_of(requirements or (), self._source)
         self._requirements = [*needs.declared(self._script, may_be_dynamic=bool(given)), *given]
 
-    def _program(self, parcels: Parcels, in_place: bool) -> dict[str, Any]:
+    def _program(self, parcels: Parcels, in_place: bool, words: Sequence[str]) -> dict[str, Any]:
         root = self._source or self._script.parent
         if in_place:
             code = url_of(root)
+        elif self._source:
+            code = parcels.pack(root, packing.choose(root), self._script)
         else:
-            code = parcels.pack(
-                root, packing.choose(root) if self._source else local_sources(self._script, root), self._script
-            )
+            sources = local_sources(self._script, root)
+            code = parcels.pack(root, sources | config_files(sources, root, words), self._script)
         return {"type": "script", "code": code, "entry": self._script.relative_to(root).as_posix()}
 
 
@@ -147,7 +153,7 @@ class PackageJob(_CustomJob):
         self._name = self._module = read.word(module, "module")
         self._requirements = requirements_of(requirements)
 
-    def _program(self, parcels: Parcels, in_place: bool) -> dict[str, Any]:
+    def _program(self, parcels: Parcels, in_place: bool, words: Sequence[str]) -> dict[str, Any]:
         paths = packing.choose(self._package) if self._package.is_dir() else [self._package]
         code = parcels.pack(self._entry.parent, paths, self._entry)
         return {"type": "package", "code": code, "entry": self._entry.name, "module": self._module}
@@ -161,7 +167,7 @@ class ContainerJob(_CustomJob):
         self._sagemaker = sagemaker
         self._name = self._image.partition("@")[0].rpartition("/")[2].partition(":")[0] or "container"
 
-    def _program(self, parcels: Parcels, in_place: bool) -> dict[str, Any]:
+    def _program(self, parcels: Parcels, in_place: bool, words: Sequence[str]) -> dict[str, Any]:
         return {"type": "container", "image": self._image, "command": self._command, "sagemaker": self._sagemaker}
 
 

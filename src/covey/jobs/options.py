@@ -1,20 +1,28 @@
 """The arguments of `submit()`, which are also the flags of `covey submit` and the fields of a job.toml."""
 
+import json
+import math
 import os
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from typing import Any, Literal, TypeAlias, TypedDict
 
 from covey.core import units
 from covey.core.errors import UsageError
+from covey.core.nesting import is_too_deep
+from covey.core.pairs import SpeltFloat
 from covey.protocol.reading import explained, refuse_unknown, spelling
 from covey.protocol.specs import Pool
 from covey.protocol.states import EngineName, Part
 from covey.protocol.submission import Scheduling
+from covey.runtimes.conventions.sagemaker import argument_for
 
 Place: TypeAlias = str | os.PathLike[str]
 Duration: TypeAlias = float | str | timedelta
 
+_VERSION = re.compile(r"[1-9]\d*\.[1-9]\d*0")  # 3.10, which would be 3.1 even in the JSON of SM_HPS
 _PARTS = {
     **{name: part for part in Part for name in (part.value, f"{part}s")},
     "chief": Part.PRIMARY,
@@ -97,6 +105,24 @@ def pools_of(options: Mapping[str, Any]) -> dict[Part, Pool]:
         inherited = {key: value for key, value in shared.items() if key != "accelerator" or fields.get("gpus") != 0}
         pools[_PARTS[key]] = _pool(inherited | fields, f"pools.{name}")
     return pools
+
+
+def hyperparameter_fields(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A spec's `hyperparameters`, and the `spellings` of those with a number that Python would write another way."""
+    values, spellings = dict(given), {}
+    for name, value in given.items():
+        if isinstance(value, SpeltFloat) and (_VERSION.fullmatch(str(value)) or _overflows(value)):
+            values[name] = str(value)
+        elif not is_too_deep({name: value}):
+            with suppress(TypeError, ValueError):  # the spec names what is not JSON
+                if (spelt := argument_for(value)) != argument_for(json.loads(json.dumps(value))):
+                    spellings[name] = spelt
+    return {"hyperparameters": values, "spellings": spellings}
+
+
+def _overflows(number: SpeltFloat) -> bool:
+    """As a commit's hash does, such as 12e4567."""
+    return math.isinf(number) and "inf" not in str(number)
 
 
 def secrets_of(options: Mapping[str, Any]) -> dict[str, str]:

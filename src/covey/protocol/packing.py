@@ -60,6 +60,17 @@ class IgnoreRules(NamedTuple):
         return _is_ignored(self.rules, path, is_folder)
 
 
+def is_ignored(path: Path, root: Path) -> bool:
+    """Whether git would ignore a file below `root`, or a folder between the two."""
+    rules, folder = IgnoreRules(tuple(_inherited_rules(root))), root
+    for part in path.relative_to(root).parts:
+        rules = rules.within(folder)
+        folder /= part
+        if rules.ignore(str(folder), is_folder=folder != path):
+            return True
+    return False
+
+
 def is_cache(path: str, is_folder: bool) -> bool:
     """Whether a file or folder is a cache, a virtual environment or a version control system's."""
     if _CACHE_NAME.match(path.rpartition("/")[2]):

@@ -170,6 +170,9 @@ class CustomSpec(ReplicatedSpec):
     kind: Literal[Kind.CUSTOM] = Kind.CUSTOM
     program: Annotated[Script | Package | Container, Field(discriminator="type")]
     hyperparameters: Annotated[dict[Label, JsonValue], Field(max_length=1000)] = {}
+    spellings: Annotated[
+        dict[Label, Argument], Field(max_length=1000, description="Of hyperparameters, as they were typed: 1e-3.")
+    ] = {}
     directory: Argument | None = Field(
         default=None, description="Where a script or package starts; beside its code if not."
     )

@@ -27,6 +27,7 @@ class Seat:
     inputs: Mapping[str, Path]
     out: Path  # holds the OUTPUT_FOLDERS, which this job's replicas on this node share
     scratch: Path  # empty, and for this start of this replica alone
+    spellings: Mapping[str, str] = field(default_factory=dict)  # of hyperparameters, as they were typed
     working_folder: Path | None = None  # where a program starts that has no folder of code
     own_data: Path | None = None  # in place of the data folder in `out`
 

@@ -1,7 +1,9 @@
 """Saying why a replica has ended."""
 
+import os
 import re
 import signal
+from pathlib import Path
 
 from covey.core.gauge import NO_MEMORY, Gauge
 from covey.core.supervisor import describe_exit
@@ -11,6 +13,20 @@ from covey.protocol.states import OUT_OF_MEMORY, Cause
 
 _LINES_SHOWN = 10
 _EXCEPTION = re.compile(r"Traceback \(most recent call last\):$|^(Syntax|Indentation|Tab)Error: ", re.MULTILINE)
+_NOT_FOUND = re.compile(r"No such file|FileNotFoundError|not found|does not exist|[Cc]annot find|MissingConfig")
+_PATH = re.compile(r"""'([^'\n]{1,1000})'|"([^"\n]{1,1000})"|([^\s'":]{1,1000}\.\w{1,12})\b""")
+
+
+def unsent_file(tail: str, working_folder: Path) -> str | None:
+    """Words for a failure whose last lines miss a file that would lie in the job's working folder."""
+    last = [line[-2000:] for line in tail.splitlines()[-_LINES_SHOWN:] if _NOT_FOUND.search(line)]
+    for match in reversed(list(_PATH.finditer(last[-1] if last else ""))):
+        path = working_folder / (match[1] or match[2] or match[3])
+        is_inside = path.is_relative_to(working_folder) and path.suffix
+        if is_inside and not os.path.lexists(path):
+            name = path.relative_to(working_folder)
+            return f"{name} was not sent with the job; if it is yours, send its folder with --source, or as an --input"
+    return None
 
 
 def diagnose(status: int, gauge: Gauge, memory: int | None, tail: str, note: str) -> tuple[Cause, str]:

@@ -14,7 +14,7 @@ from covey.core.terminal import clipped
 from covey.node.replicas.errands import Errands
 from covey.node.replicas.liaison import Liaison
 from covey.node.replicas.log import LogStream, Redactor
-from covey.node.replicas.postmortem import diagnose
+from covey.node.replicas.postmortem import diagnose, unsent_file
 from covey.node.replicas.programs import CustomProgram, Machine, Program
 from covey.node.replicas.saving import ReplicaFiles
 from covey.node.replicas.workspace import Workspace
@@ -79,6 +79,8 @@ class Replica:
                 cause, detail = diagnose(status, program.gauge, program.pool.memory, self._log.tail(), note)
                 if program.exit:
                     cause, detail, is_final = program.exit.cause, program.exit.detail, program.exit.is_final
+                if cause in (Cause.EXCEPTION, Cause.EXIT) and self.workspace.works_here:
+                    detail = self._with_unsent_file(detail)
                 if self._launcher.cut_short and not (program.exit and (is_final or cause is Cause.FINISHED)):
                     cause, detail = self._halted_as
                 collect_output(seat)
@@ -100,6 +102,10 @@ class Replica:
         logger.info("replica %s %s", self.order.id, exit.detail.partition("\n")[0].removesuffix(":"))
         with suppress(CoveyError), self._errands(self.disowned) as errands:
             errands.call("POST", "exit", exit)
+
+    def _with_unsent_file(self, detail: str) -> str:
+        hint = unsent_file(self._log.tail(), self.workspace.working_folder.resolve())
+        return f"{clipped(detail, 1600)}\n{hint}" if hint else detail
 
     def _program(self) -> Program:
         basics = (self.order, self._machine, self._launcher, self._log)
@@ -154,6 +160,7 @@ class Replica:
             cpu=program.pool.cpu,
             gpus=len(order.gpus),
             hyperparameters=order.spec.hyperparameters if isinstance(order.spec, CustomSpec) else {},
+            spellings=order.spec.spellings if isinstance(order.spec, CustomSpec) else {},
             inputs=inputs,
             out=workspace.out,
             scratch=scratch,

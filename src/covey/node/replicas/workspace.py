@@ -36,7 +36,7 @@ class Workspace:
         self.running: set[str] = set()  # the replicas that have processes
         self.ranks: set[int] = set()  # of all the replicas that it has had
         self.claim = Claim()
-        self._code, self._works_here = _code_of(spec), _works_in_workspace(spec)
+        self._code, self.works_here = _code_of(spec), _works_in_workspace(spec)
         self._working: WorkingMirror | None = None
         self._folders: dict[str, Path] = {}
         self._turn = threading.Lock()
@@ -44,7 +44,7 @@ class Workspace:
     def working_mirror(self, limits: Limits) -> WorkingMirror | None:
         """None if the job starts in a folder that is not ours. Call it once the job's code is in place."""
         with self._turn:
-            if self._works_here and not self._working:
+            if self.works_here and not self._working:
                 self._working = WorkingMirror(self.working_folder.parent, self.path / "working-staging", limits)
             return self._working
 

@@ -32,10 +32,15 @@ def host_names(seat: Seat, *, in_container: bool) -> list[str]:
 def arguments(seat: Seat) -> list[str]:
     words = []
     for name, value in sorted(_for_the_code(seat).items()):
-        if isinstance(value, Mapping):
-            value = ",".join(f"{key}={item}" for key, item in sorted(value.items()))
-        words += [f"-{name}" if len(name) == 1 else f"--{name}", "" if value is None else str(value)]
+        words += [f"-{name}" if len(name) == 1 else f"--{name}", seat.spellings.get(name, argument_for(value))]
     return words
+
+
+def argument_for(value: Any) -> str:
+    """A hyperparameter's value on the command line, as SageMaker's toolkit writes it."""
+    if isinstance(value, Mapping):
+        return ",".join(f"{key}={item}" for key, item in sorted(value.items()))
+    return "" if value is None else str(value)
 
 
 def configure(seat: Seat, folders: Folders, hosts: Sequence[str]) -> dict[str, str]:
@@ -51,6 +56,8 @@ def configure(seat: Seat, folders: Folders, hosts: Sequence[str]) -> dict[str, s
     channels = dict.fromkeys(seat.inputs, _CHANNEL)
     # The service's API takes only strings for values, and so programs that read this file expect them.
     strings = {name: v if isinstance(v, str) else json.dumps(v) for name, v in seat.hyperparameters.items()}
+    typed = {name: text for name, text in seat.spellings.items() if isinstance(seat.hyperparameters.get(name), float)}
+    strings |= typed
     for name, content in {"resourceconfig": resources, "inputdataconfig": channels, "hyperparameters": strings}.items():
         (config_folder(seat.scratch) / f"{name}.json").write_text(json.dumps(content))
 
@@ -76,7 +83,7 @@ def configure(seat: Seat, folders: Folders, hosts: Sequence[str]) -> dict[str, s
         "training_env": whole,
         "user_args": arguments(seat),
         **_prefixed("channel", folders.channels),
-        **_prefixed("hp", hyperparameters),
+        **_prefixed("hp", {name: typed.get(name, value) for name, value in hyperparameters.items()}),
     }
     return {f"SM_{name.upper()}": _text(value) for name, value in values.items()} | {"TRAINING_JOB_NAME": seat.job}
 

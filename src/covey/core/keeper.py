@@ -44,13 +44,17 @@ def fork_kept(
     passed: Sequence[int] = (),
     cleanup: Command | None = None,
     in_charge: bool = False,
+    afterwards: Callable[[int | None], None] | None = None,
 ) -> None:
-    """Turn into the guard, fork the keeper, fork the child, and return in the child alone."""
+    """Turn into the guard, fork the keeper, fork the child, and return in the child alone.
+
+    `afterwards` is called once the tree is gone, with the child's exit status, or with None if it was stopped.
+    """
     for watch, on_parent_death in ((_Keeper.guard, signal.SIGTERM), (_Keeper.keep, signal.SIGKILL)):
         parent = os.getpid()
         linux.adopt_orphans()
         if child := os.fork():
-            _Keeper(child, lifeline, owner, grace, cgroup, cleanup, in_charge).run(watch, passed)
+            _Keeper(child, lifeline, owner, grace, cgroup, cleanup, in_charge).run(watch, passed, afterwards)
         linux.signal_on_death(parent, on_parent_death)
     os.close(lifeline)
     if cgroup:
@@ -82,16 +86,23 @@ class _Keeper:
         for number in (signal.SIGCHLD, *STOP_SIGNALS):
             signal.signal(number, lambda *_: None)
 
-    def run(self, watch: Callable[["_Keeper"], None], passed: Sequence[int]) -> NoReturn:
+    def run(
+        self, watch: Callable[["_Keeper"], None], passed: Sequence[int], afterwards: Callable[[int | None], None] | None
+    ) -> NoReturn:
         try:
             with suppress(PermissionError):  # we already lead a session
                 os.setsid()  # out of reach of a signal to the owner's process group
             for fd in passed:
                 os.close(fd)
             watch(self)
+            unasked = self._status
             self._end_tree(self._grace)
             if self._cleanup:
                 self._clean_up(self._cleanup)
+            if afterwards and watch is _Keeper.keep:
+                afterwards(unasked)
+            elif afterwards and self._status != 0:  # the keeper was killed before it had seen to it
+                afterwards(None)
         finally:
             os._exit(0)
 

@@ -155,18 +155,19 @@ def fork_tree(lifeline: int, grace: float, passed: Sequence[int]) -> bool:
     return True
 
 
-def confine(grace: float = GRACE_SECONDS) -> None:
+def confine(grace: float = GRACE_SECONDS, afterwards: Callable[[int | None], None] | None = None) -> None:
     """Go on as the root of a supervised tree, so that nothing this program starts can outlive it.
 
     Returns in a fork that keeps the terminal. The original process stays behind to be waited for
     and signalled, and ends as the fork does. Call this before any thread has been started.
+    The original also waits for `afterwards`, which a keeper calls as `fork_kept` says.
     """
     sys.stdout.flush()
     sys.stderr.flush()
     owner, lifeline = os.getpid(), _Lifeline(linux.new_cgroup_path())
     if not (guard := os.fork()):
         lifeline._socket.close()
-        fork_kept(lifeline._theirs.detach(), owner, grace, lifeline._cgroup)
+        fork_kept(lifeline._theirs.detach(), owner, grace, lifeline._cgroup, afterwards=afterwards)
         return
     lifeline._theirs.close()
     received: list[int] = []

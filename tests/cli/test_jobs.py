@@ -79,7 +79,7 @@ def test_a_failed_job_gives_its_reason_and_the_users_traceback(cluster):
         (["jobs"], {"COVEY_TOKEN": "a\nb"}, 2, "not a token"),
         (["jobs"], {"COVEY_SERVER": "ftp://localhost"}, 2, "is not a coordinator's address"),
         (["jobs"], {"COVEY_SERVER": "https://localhost:PORT"}, 1, "the other of http and https"),
-        (["run", APP, "--clients", 1, "--resume"], {}, 2, "resumes by itself"),
+        (["run", APP, "--clients", 1, "--force"], {}, 2, "--force goes with --resume"),
         (["run", APP, "--clients", 1, "--detach"], {"COVEY_SERVER": ""}, 2, "need a coordinator"),
         (["node", "--dir", "admins"], {}, 2, "cannot join: this needs the role node"),
         (["node", "--dir", "n0"], {}, 2, "in use by another node"),

@@ -48,14 +48,15 @@ def test_a_run_prints_results_to_stdout_and_progress_to_stderr(covey):
 
     assert "runs/shift-2/" in covey("run", "shift/app.py", "--clients", 3).stdout
     done = covey("run", "shift", "--clients", 3, "--set", "rounds=3", "--resume")
-    assert done.stderr == "resuming after round 2\nround 3/3  loss=0.3333\n"
+    assert done.stderr.startswith("resuming after round 2\nround 3/3  loss=0.3333\nthe model that was here before")
     assert load_file(covey.folder / "runs/shift-2/model.safetensors")["w"] == 3
 
 
 def test_sites_get_their_config(covey):
     write_app(covey, task="assert client.name != 'west'")
     covey.write("sites.toml", "[north]\nscale = 1\n[south]\nscale = 3\n[west]")
-    done = covey("run", "shift", "--sites", "sites.toml", "--out", "out")
+    done = covey("run", "shift", "--sites", "sites.toml", "--out", "out", status=1)
+    assert "without any part from west" in done.stderr
     assert "client 2 (west) raised AssertionError; its update was left out of round 1" in done.stderr
     assert load_file(covey.folder / "out/model.safetensors")["w"] == 4
 

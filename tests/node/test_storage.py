@@ -46,3 +46,23 @@ def test_states_that_a_streams_tasks_may_yet_bring_are_kept(tmp_path):
         folder.state(version).touch()
     folder.prune(SimpleNamespace(state="1-1-a", call=SimpleNamespace(epoch="1-9", keeps=["1-3"], moment=(0, 1, 10, 0))))
     assert {path.name for path in folder.state("").iterdir()} == {"1-1-a", "1-3-c", "1-10-d"}
+
+
+def test_states_that_a_resumed_run_may_start_from_are_kept(tmp_path):
+    folder = JobFolder(tmp_path)
+    folder.create()
+
+    def perform(state, epoch, loop, round, keeps=()):
+        call = SimpleNamespace(epoch=epoch, keeps=keeps, moment=(0, loop, round, 0))
+        folder.prune(SimpleNamespace(state=state, call=call))
+        folder.state(f"{epoch}-a").touch()
+        return {path.name for path in folder.state("").iterdir()}
+
+    perform(None, "0-0", 1, 1)
+    perform("0-0-a", "1-1", 1, 2)
+    # A stream's result of round 2 is not committed in round 4, so that task may be done again.
+    assert "0-0-a" in perform("1-1-a", "1-3", 1, 4, keeps=["1-1"])
+    assert perform("1-3-a", "1-4", 2, 1) == {"1-3-a", "1-4-a"}
+    perform("1-4-a", "2-1", 2, 2)
+    # Loop 1 may be given more rounds.
+    assert perform("2-1-a", "2-2", 2, 3) == {"1-3-a", "2-1-a", "2-2-a"}

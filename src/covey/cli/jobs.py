@@ -54,6 +54,9 @@ def show(id: JobId, as_json: AsJson = False, server: Server = None) -> None:
         spec, replicas, reason = job.pop("spec"), job.pop("replicas", []), following.shown(job["reason"] or "")
         rules = [(name, value) for name, value in job.pop("scheduling", {}).items() if value and value != "standard"]
         generation, training = job.pop("generation", None), job.pop("training", None)
+        left_out, resumption = job.pop("left_out", []), job.pop("resumption", None)
+        if resumption:
+            job["resumes"] = resumption["jobs"][-1]
         if job["kind"] == "federated":
             job |= {"seed": spec["seed"], "settings": [f"{name}={text}" for name, text in spec["settings"].items()]}
             rules = [rule for rule in rules if rule[0] != "grace"]
@@ -84,6 +87,10 @@ def show(id: JobId, as_json: AsJson = False, server: Server = None) -> None:
                 for one in replicas
             ]
             print_table(rows, ("name", "node", "gpus", "running", "attempts", "cause", "peak_memory"), False)
+        if left_out:
+            print()
+            rows = [{"left out": one["name"], "times": one["times"], "last reason": one["reason"]} for one in left_out]
+            print_table(rows, ("left out", "times", "last reason"), False)
         return None
 
 

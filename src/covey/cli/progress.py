@@ -1,12 +1,13 @@
 """Showing rounds as they commit: a bar on a terminal, plain lines anywhere else."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from covey.core.terminal import RoundLines, read_round_line
+from covey.core.terminal import RoundLines, read_round_line, say
+from covey.federated.participation import LeftOut, describe
 from covey.federated.summary import final_summary
 from covey.protocol.states import METRICS, MODEL
 
@@ -69,7 +70,15 @@ def shown(redraw: bool = True) -> Iterator[RoundLines]:
         bar.close()
 
 
-def print_result(out: Path, metrics: list[dict[str, Any]], has_model: bool) -> None:
+def print_result(out: Path, metrics: list[dict[str, Any]], left_out: Sequence[LeftOut]) -> None:
+    """The summary of a run that has succeeded."""
+    say_left_out(left_out)
     if summary := final_summary(metrics):
         print(summary)
-    print(out / (MODEL if has_model else METRICS))
+    print(out / (MODEL if (out / MODEL).exists() else METRICS))
+
+
+def say_left_out(clients: Sequence[LeftOut]) -> None:
+    """Name the clients that a run has gone without, if there are any."""
+    if clients:
+        say(f"left out: {describe(clients)}")

@@ -13,6 +13,7 @@ from covey.core.keeper import STOP_SIGNALS
 from covey.core.supervisor import heeded_stop_signals
 from covey.core.terminal import say, show_log
 from covey.core.tracebacks import explain, users_line
+from covey.core.units import show_seconds
 
 FAILED, BAD_USAGE, INTERRUPTED = 1, 2, 130
 _SHOW_CURSOR = "\x1b[?25h\n"  # a progress bar hides it
@@ -56,13 +57,15 @@ def interrupt_on_signals(*, once: bool = True) -> None:
         signal.signal(number, interrupt_once(STOP_SIGNALS if once else ()))
 
 
-def stop_on_signals(farewell: str) -> None:
+def stop_on_signals(farewell: str, before_leaving: Callable[[str, str], None]) -> None:
     """Let Ctrl-C raise KeyboardInterrupt, once. Other signals end us on the spot, as a crash would.
 
     An app must not get to catch those: it would turn half a round into a `break`, and commit it.
+    `before_leaving` is told the state that the run ends in, and why.
     """
 
     def terminate(number: int, _: object) -> None:
+        before_leaving("interrupted", f"by {signal.Signals(number).name}")
         _leave(farewell, 128 + number)
 
     interrupt = interrupt_once(STOP_SIGNALS)  # the keeper's SIGTERM follows Ctrl-C
@@ -70,8 +73,14 @@ def stop_on_signals(farewell: str) -> None:
         signal.signal(number, interrupt if number == signal.SIGINT else terminate)
 
 
-def stop_after(seconds: float, farewell: str) -> threading.Timer:
-    return clock.after(seconds, lambda: _leave(farewell, FAILED))
+def stop_after(seconds: float, farewell: str, before_leaving: Callable[[str, str], None]) -> threading.Timer:
+    """End us on the spot after so long, as `stop_on_signals` does."""
+
+    def time_out() -> None:
+        before_leaving("timed_out", f"it has run for its timeout of {show_seconds(seconds)}")
+        _leave(farewell, FAILED)
+
+    return clock.after(seconds, time_out)
 
 
 def _leave(farewell: str, status: int) -> None:

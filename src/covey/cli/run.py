@@ -13,6 +13,7 @@ from covey.cli import flags, inside
 from covey.cli.connection import Server
 from covey.cli.reporting import reported, stop_after, stop_on_signals
 from covey.cli.tracking.feeds import Trackers
+from covey.cli.watch import RunWatch
 from covey.core import runs, supervisor, units
 from covey.core.errors import UsageError
 from covey.core.hardware import BRIEF_BLAS_SPIN
@@ -107,10 +108,11 @@ def run(
             with trackers.following_folder(out or runs.default_out(name, resume), name, params):
                 _start_inside(runtime, app, file, sites, out)
     farewell = "interrupted" if server or flower else _INTERRUPTED
+    watch = RunWatch()
     if not server:
         if not _debugger_attached():  # it would lose us in the fork
-            supervisor.confine()
-        stop_on_signals(farewell)
+            supervisor.confine(afterwards=watch.end_run)
+        stop_on_signals(farewell, watch.leave)
     with reported(farewell):
         for variable, value in BRIEF_BLAS_SPIN.items():  # before NumPy is imported
             os.environ.setdefault(variable, value)
@@ -151,7 +153,7 @@ def run(
             from covey.cli.simulating import on_ray, simulate
 
             seconds = flags.read("--timeout", units.seconds, timeout)
-            timer = stop_after(seconds, farewell.replace("interrupted", "timed_out")) if seconds else None
+            timer = stop_after(seconds, farewell.replace("interrupted", "timed_out"), watch.leave) if seconds else None
             if detach or sign or on:
                 raise UsageError("--detach, --sign and --on need a coordinator; name one with COVEY_SERVER or --server")
             folder = out or runs.default_out(name, resume)
@@ -160,12 +162,12 @@ def run(
                 roster, workers, threads, seed, folder.absolute(), resume, force, given, pace, inside.runtime()
             )
             simulation = on_ray(simulation, app, file, gpus or 0) if engine else simulation
-            simulate(simulation, file, folder, name, trackers, timer)
+            simulate(simulation, file, folder, name, trackers, timer, watch)
             return
         if clock:
             raise UsageError("--clock is for simulations; nodes run in real time")
-        if resume or force:
-            raise UsageError("a job on a coordinator resumes by itself; follow it again with `covey logs -f ID`")
+        if force and not resume:
+            raise UsageError("--force goes with --resume; a run is never overwritten")
         if detach and (out or trackers):
             wanted = "--out DIR" if out else f"--{next(iter(trackers.places))} ..."
             raise UsageError(f"--detach writes nothing; when the job is done, use `covey pull ID {wanted}`")
@@ -176,6 +178,7 @@ def run(
 
         scheduling = scheduling_of({**queueing, "timeout": timeout}).model_dump(mode="json", exclude_defaults=True)
         request = {"name": name, "spec": spec} | ({"scheduling": scheduling} if scheduling else {})
+        request |= {"resume": {"force": force}} if resume else {}
         deploy(server, app, file, request, runtime, sign, out, detach, trackers)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from covey.cli import progress
 from covey.cli.tracking.feeds import Trackers
+from covey.cli.watch import RunWatch
 from covey.core import linux
 from covey.core.errors import UsageError
 from covey.federated import settings
@@ -17,7 +18,13 @@ from covey.federated.source import AppFile
 
 
 def simulate(
-    simulation: Simulation, file: AppFile, out: Path, name: str, trackers: Trackers, timeout: threading.Timer | None
+    simulation: Simulation,
+    file: AppFile,
+    out: Path,
+    name: str,
+    trackers: Trackers,
+    timeout: threading.Timer | None,
+    watch: RunWatch,
 ) -> None:
     linux.keep_freed_memory()
     del sys.argv[1:]  # as in a worker, so that an app that parses them gets the same in both
@@ -27,10 +34,10 @@ def simulate(
         params |= settings.resolve(app._server_function(), simulation.settings)
         with trackers.following_folder(out, name, params):
             with progress.shown(redraw=simulation.workers != 0) as shown:  # a bar would draw over a debugger's prompt
-                outcome = simulation.run(app, file, shown)
+                outcome = replace(simulation, watch=watch.watching).run(app, file, shown)
             if timeout:  # waiting for a tracker is not the run's time
                 timeout.cancel()
-            progress.print_result(out, outcome.metrics, outcome.model is not None)
+            progress.print_result(out, outcome.metrics, outcome.left_out)
 
 
 def on_ray(simulation: Simulation, app: Path, file: AppFile, gpus: float) -> Simulation:

@@ -68,6 +68,7 @@ class Board:
         exchange = self._exchanges[job.id].setdefault(id, OpenExchange(id, job, call))
         assert isinstance(job.spec, FederatedSpec)
         shared = {"job": job.id, "kind": job.kind, "bundle": job.spec.bundle, "threads": job.spec.threads}
+        shared["run"] = job.run if job.resumption else None
         for client in cohort.keys() - exchange.answered:
             own = {client: call.parcels[client]} if client in call.parcels else {}
             task = Assignment.model_validate(

@@ -12,7 +12,7 @@ from covey.protocol.states import State
 from covey.runtimes.app_process import Ending
 
 MAX_CRASHES = 5  # in a row, with no commit between them
-_DISK_RETRY_SECONDS = 3.0
+DISK_RETRY_SECONDS = 3.0
 
 
 class Placement(NamedTuple):
@@ -77,9 +77,9 @@ class Verdict(NamedTuple):
 
 def after_leader(outcome: Outcome | None, ending: Ending, earlier_crashes: int) -> Verdict:
     if outcome:
-        return Verdict(outcome.state, outcome.reason, delay=_DISK_RETRY_SECONDS)
+        return Verdict(outcome.state, outcome.reason, delay=DISK_RETRY_SECONDS)
     if ending.status is None:
-        return Verdict(State.RUNNING if ending.disk_full else State.FAILED, ending.problem, delay=_DISK_RETRY_SECONDS)
+        return Verdict(State.RUNNING if ending.disk_full else State.FAILED, ending.problem, delay=DISK_RETRY_SECONDS)
     how = f"the server function's process {describe_exit(ending.status)}"
     if earlier_crashes + 1 >= MAX_CRASHES:
         return Verdict(State.FAILED, f"{how}, {MAX_CRASHES} times with no round committed between")

@@ -1,31 +1,37 @@
-"""Federated jobs: choosing their nodes, and keeping a leader alive for each."""
+"""Federated jobs: choosing their nodes, keeping a leader alive for each, and ending their runs."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from covey.coordinator import decisions
+from covey.coordinator import decisions, resuming
 from covey.coordinator.board import Board
 from covey.coordinator.devices.dispatch import Dispatch
+from covey.coordinator.ending import TryAgain, end_run
 from covey.coordinator.home import Home
 from covey.coordinator.presence import Presence
 from covey.coordinator.scheduling.gang import Gang
 from covey.coordinator.scheduling.schedule import Schedule
-from covey.coordinator.store import jobs, tasks
-from covey.coordinator.store.database import Database
+from covey.coordinator.store import devices, jobs, tasks
+from covey.coordinator.store.database import Database, StoreUnavailable
 from covey.core.clock import Clock
 from covey.core.errors import sample
 from covey.core.hardware import BRIEF_BLAS_SPIN
 from covey.protocol import tokens
+from covey.protocol.devices import Funnel
 from covey.protocol.messages import Call, Job, Outcome
 from covey.protocol.specs import FederatedSpec
-from covey.protocol.states import State
+from covey.protocol.states import JOURNAL, State
 from covey.runtimes.app_process import AppProcess, Ending, Lodging
 from covey.runtimes.containers.engine import find
 
+logger = logging.getLogger("covey")
+
 MAX_RUNNING = 64
 LEASE_SECONDS = 60.0
+_ENDING_TRIES = 20
 
 
 @dataclass
@@ -48,6 +54,7 @@ class ActiveJob:
     crashes: int = 0
     epoch: str | None = None
     start_at: float = 0
+    winding_up: asyncio.Task[None] | None = None
 
     def reach(self, call: Call) -> None:
         """A call of a new epoch shows that a round has committed. One that is kept is an old task, asked for again."""
@@ -74,6 +81,7 @@ class Leaders:
     def recover(self, job: Job) -> None:
         """Take up a job that was under way. Nodes go on with their tasks, and need not notice."""
         self.active[job.id] = ActiveJob(job, "the coordinator was restarted")
+        self.schedule.gangs[job.id].is_held = True
         if not job.nodes:
             self.dispatch.take_up(job)
         for stored in self.db.run_now(tasks.of_job, job.id):
@@ -97,7 +105,9 @@ class Leaders:
             leader = active.leader
             if active.job.id not in self.schedule.gangs:  # it has ended, perhaps while we waited for the store
                 continue
-            if leader is None:
+            if (gang := self.schedule.gangs[active.job.id]).progress.verdict:
+                active.winding_up = active.winding_up or asyncio.create_task(self._wind_up(active, gang))
+            elif leader is None:
                 if self.clock.now() >= active.start_at:
                     await self._start(active)
             elif leader.ending:
@@ -108,30 +118,67 @@ class Leaders:
 
     def dismiss(self, id: str) -> AppProcess | None:
         """Forget a job that has ended. Return its leader's process, which has been told to stop."""
-        if active := self.active.pop(id, None):
-            self.board.drop(active.job)
-            self.dispatch.dismiss(id)
-            if active.leader:
-                self.leases.pop(active.leader.lease, None)
-                active.leader.process.stop()
-                return active.leader.process
-        return None
+        return self._stop(active) if (active := self.active.pop(id, None)) else None
 
     async def close(self) -> None:
         """End the leaders but not their jobs, which the next start takes up."""
         leaders = [active.leader.process for active in self.active.values() if active.leader]
+        for active in self.active.values():
+            if active.winding_up:
+                active.winding_up.cancel()
         for process in leaders:
             process.stop()
         await asyncio.gather(*(asyncio.to_thread(process.join) for process in leaders))
 
+    def _stop(self, active: ActiveJob) -> AppProcess | None:
+        """Withdraw a job's tasks and its lease. Return its leader's process, which has been told to stop."""
+        self.board.drop(active.job)
+        self.dispatch.dismiss(active.job.id)
+        if not active.leader:
+            return None
+        self.leases.pop(active.leader.lease, None)
+        active.leader.process.stop()
+        return active.leader.process
+
+    async def _wind_up(self, active: ActiveJob, gang: Gang) -> None:
+        """Have the last model and the report written, and only then let the job take its final state."""
+        active.note = None
+        try:
+            if process := self._stop(active):
+                await asyncio.to_thread(process.join)
+            for _ in range(_ENDING_TRIES):
+                try:
+                    await self._end_run(gang)
+                    break
+                except (TryAgain, StoreUnavailable):
+                    active.note = "stopping: its last model and report cannot be written yet; is the disk full?"
+                    await asyncio.sleep(decisions.DISK_RETRY_SECONDS)
+        except Exception:  # a bug of ours, which must not keep the job from ending
+            logger.exception("could not end the run of job %s", gang.id)
+        gang.let_go()
+        self.stir()
+
+    async def _end_run(self, gang: Gang) -> None:
+        folder, verdict = self.home.job(gang.id), gang.progress.verdict
+        if not (verdict and (folder.run / JOURNAL).exists()):
+            return
+        await self.dispatch.clerk.flush()
+        funnels: list[Funnel] = []
+        while page := await self.db.run(devices.funnels_of, gang.id, len(funnels), 1000):
+            funnels += page
+        if (left_out := await asyncio.to_thread(end_run, folder, verdict, funnels)) is not None:
+            gang.name_left_out(left_out)
+
     def _place(self, gang: Gang) -> None:
         spec, submitted = gang.job.spec, self.schedule.queued_since[gang.id]
         assert isinstance(spec, FederatedSpec)
-        known, devices = (
-            [node for node in self.presence.nodes() if not node.pledge],
-            self.dispatch.registry.by_name.keys(),
-        )
-        nodes, why, on_devices = decisions.place(spec, known, self.presence.online_since(), submitted, devices)
+        known = [node for node in self.presence.nodes() if not node.pledge]
+        enrolled = self.dispatch.registry.by_name.keys()
+        if resumption := gang.job.resumption:
+            spec = spec.model_copy(update={"on": "nodes", "clients": resumption.nodes or spec.clients})
+        nodes, why, on_devices = decisions.place(spec, known, self.presence.online_since(), submitted, enrolled)
+        if nodes and resumption and resumption.nodes:  # each with the index that it had
+            nodes = resumption.nodes
         if len(self.active) >= MAX_RUNNING:
             nodes, why, on_devices = [], f"{MAX_RUNNING} federated jobs are running, which is the most at once", False
         self.schedule.notes[gang.id] = why
@@ -139,6 +186,7 @@ class Leaders:
             self.dispatch.take_up(gang.job)
         if nodes or on_devices:
             self.active[gang.id] = ActiveJob(gang.job.model_copy(update={"nodes": nodes}), why)
+            gang.is_held = True
             self.schedule.begin(gang)
             self.stir()  # for the next in its lane
 
@@ -165,6 +213,7 @@ class Leaders:
             loop.call_soon_threadsafe(ended, ending)
 
         def archive() -> Path:
+            resuming.hand_over(self.home, job)
             folder.run.mkdir(exist_ok=True)
             return folder.blobs.path(*job.spec.blobs())
 
@@ -197,4 +246,10 @@ class Leaders:
             active.why = verdict.reason or active.why
             active.crashes += verdict.crashed
         else:
-            self.schedule.gangs[active.job.id].conclude(verdict.state, verdict.reason)
+            gang, is_refused = self.schedule.gangs[active.job.id], bool(leader.outcome and leader.outcome.refused)
+            if gang.progress.resumption:
+                gang.progress.resumption.refused = is_refused
+            gang.conclude(verdict.state, verdict.reason)
+            if verdict.state is State.SUCCEEDED or is_refused:  # the folder is as it should be
+                gang.let_go()
+            self.stir()

@@ -68,6 +68,8 @@ class Scheduler:
             self._take_in(job, progress)
             if isinstance(job.spec, FederatedSpec) and job.state is not State.QUEUED:
                 self.leaders.recover(job)
+            elif isinstance(job.spec, FederatedSpec):  # it may have been cancelled as it was about to start
+                self.schedule.gangs[job.id].let_go()
         self._db.run_now(devices.sweep, list(self.leaders.active))
         self.schedule.know(self._presence.nodes())
         for id in self._home.untidy_jobs() - self._unfinished.keys():
@@ -78,7 +80,7 @@ class Scheduler:
 
     async def admit(self, job: Job) -> None:
         if job.state in UNFINISHED and job.id not in self._unfinished:
-            self._take_in(job, Progress())
+            self._take_in(job, Progress(resumption=job.resumption))
         await self.save()  # the jobs that it replaces
 
     async def cancel(self, id: str, by: str) -> None:

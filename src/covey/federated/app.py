@@ -1,6 +1,7 @@
 """An app: its tasks, and the server function that calls them."""
 
 import inspect
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +14,8 @@ from covey.federated.task import P, Task
 
 if TYPE_CHECKING:
     from covey.federated.runner import Outcome
+
+logger = logging.getLogger("covey")
 
 Server = TypeVar("Server", bound=Callable[..., Any])
 
@@ -79,6 +82,11 @@ class App:
         """
         from covey.federated.simulation.simulate import Simulation  # which imports this file
 
+        if os.environ.get("COVEY_SERVER"):
+            logger.warning(
+                "app.run() simulates its clients on this machine, although COVEY_SERVER is set. "
+                "To run on that coordinator's nodes, use `covey run` on the app's file"
+            )
         folder = None if out is None else Path(out)
         roster = roster_of(clients)
         return Simulation(roster, workers, threads, seed, folder, resume, force, settings or {}, clock).run(self)

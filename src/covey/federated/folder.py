@@ -154,7 +154,8 @@ def claim(path: Path, resume: bool) -> Iterator[RunFolder]:
     with ExitStack() as stack:
         try:
             path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(files.locked(path, "a run that is still going"))
+            with files.waiting_for_lock(path / JOURNAL):  # held by a process that ends the run after a kill
+                stack.enter_context(files.locked(path, "a run that is still going"))
             if not ((path / JOURNAL / DATABASE).exists() or (path / JOURNAL / CLIENTS).exists()):
                 for name in SIGNS_OF_A_RUN:
                     if (path / name).is_file() or any((path / name).glob("*")):

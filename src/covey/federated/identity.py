@@ -16,6 +16,8 @@ from covey.core.errors import sample
 from covey.core.sources import local_sources
 from covey.federated.app import App
 
+EARLIER_IDENTITIES = "earlier identities"  # in the journal, each with the count of rounds `until` which it held
+
 
 class Identity(TypedDict):
     options: dict[str, Any]  # of the command: clients, seed, threads

@@ -3,6 +3,7 @@
 import json
 import logging
 import platform
+import sqlite3
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -15,9 +16,10 @@ import covey
 from covey.charts import page
 from covey.core import files
 from covey.core.errors import CoveyError
+from covey.federated import participation
 from covey.federated.attendance import is_timeline
 from covey.federated.folder import RunFolder
-from covey.federated.identity import Identity
+from covey.federated.identity import EARLIER_IDENTITIES, Identity
 from covey.federated.privacy import ledger
 from covey.federated.summary import KEPT_ROUND, best_round_summary
 from covey.protocol.states import METRICS, REPORT, TIMELINE
@@ -32,52 +34,71 @@ _PAUSE_FACTOR = 200  # so that rewriting it never takes more than half a percent
 
 
 class Report:
-    """It is rewritten now and then, so that a run that is killed has one too."""
+    """Writes a run's report: now and then while the run goes on, and when it ends."""
 
-    def __init__(self, folder: RunFolder, name: str, funnels: Callable[[], Sequence[Any]] = list) -> None:
-        self._folder, self._name, self._funnels = folder, name, funnels
+    def __init__(
+        self,
+        folder: RunFolder,
+        name: str,
+        funnels: Callable[[], Sequence[Any]] = list,
+        tell: Callable[[list[dict[str, Any]]], None] = lambda clients: None,
+    ) -> None:
+        """`tell` is given the clients that were left out, each time that the report is written."""
+        self._folder, self._funnels, self._tell = folder, funnels, tell
         self._path = folder.path / REPORT
         # One that is there already tells how the run ended before it was resumed.
         self._due = time.monotonic() + (0 if is_report(self._path) else _LEAST_PAUSE_SECONDS)
-        self.origin: Mapping[str, Any] = {}  # in place of those parts of the run's identity
+        self.about: dict[str, Any] = {"name": name}  # what only the run's own process can know
         self._complaint = ""
+
+    def describe(self, origin: Mapping[str, Any]) -> None:
+        """Note this process's versions and packages. `origin` stands in for those parts of the run's identity."""
+        versions = {"Covey": covey.__version__, "Python": platform.python_version(), "system": _system()}
+        self.about |= {"origin": dict(origin), "versions": versions, "packages": _packages()}
 
     def refresh(self) -> None:
         if (began := time.monotonic()) >= self._due:
             self.write("running")
             self._due = began + max(_LEAST_PAUSE_SECONDS, (time.monotonic() - began) * _PAUSE_FACTOR)
 
-    def write(self, state: str, reason: str | None = None) -> None:
-        """The model matters more, so a report that cannot be written is only a warning."""
+    def write(self, state: str, reason: str | None = None) -> bool:
+        """Return whether it was written. The model matters more, so a failure is only a warning."""
         try:
+            left_out = [client._asdict() for client in participation.left_out(self._folder.journal)]
+            self._tell(left_out)
             if self._path.exists() and not is_report(self._path):
                 raise CoveyError("another file has that name")
-            text = page.report(f"{self._name}: Covey report", self._contents(state, reason))
+            text = page.report(f"{self.about['name']}: Covey report", self._contents(state, reason, left_out))
             with files.replacing(self._path) as draft:
                 draft.write_text(text, encoding="utf-8", errors="replace")
-        except (OSError, CoveyError) as error:
+        except (OSError, sqlite3.Error, CoveyError) as error:
             if (complaint := getattr(error, "strerror", None) or str(error)) != self._complaint:
                 logger.warning("cannot write %s: %s", self._path, complaint)
             self._complaint = complaint
+            return False
+        return True
 
-    def _contents(self, state: str, reason: str | None) -> dict[str, Any]:
-        identity: Identity = self._folder.journal.recall("identity") | self.origin
+    def _contents(self, state: str, reason: str | None, left_out: list[dict[str, Any]]) -> dict[str, Any]:
+        journal, about = self._folder.journal, self.about
+        identity: Identity = journal.recall("identity")
         charges = ledger.recorded(self._folder)
         is_private, timeline = bool(charges), self._folder.path / TIMELINE
         metrics = _end_of(self._folder.path / METRICS)
         has_best = state == "succeeded" and KEPT_ROUND in metrics
-        system = {"Covey": covey.__version__, "Python": platform.python_version(), "system": _system()}
         return {
             "format": FORMAT,
-            "name": self._name,
+            "name": about["name"],
             "state": state,
-            "reason": _WITHHELD if reason and is_private else reason,
+            "reason": _WITHHELD if reason and is_private and state == "failed" else reason,
             "written": datetime.now(UTC).isoformat(timespec="seconds"),
-            "options": _as_text({name: value for name, value in identity["options"].items() if value is not None}),
-            "settings": _as_text(identity["settings"]),
-            "code": _as_text(identity["code"]),
-            "versions": _as_text(system),
-            "packages": _packages(),
+            **_to_repeat(identity | about["origin"]),
+            "earlier": [
+                {"until": stage["until"], **_to_repeat(stage["identity"])}
+                for stage in journal.recall(EARLIER_IDENTITIES) or ()
+            ],
+            "versions": _as_text(about["versions"]),
+            "packages": about["packages"],
+            "left_out": left_out,
             "metrics": metrics,
             "best": best_round_summary([json.loads(line) for line in metrics.splitlines()]) if has_best else None,
             "spent": ledger.spent(charges),
@@ -100,6 +121,15 @@ def _end_of(path: Path) -> str:
             file.readline()
         return file.read().decode(errors="replace")
     return ""
+
+
+def _to_repeat(identity: Mapping[str, Any]) -> dict[str, list[tuple[str, str]]]:
+    options = {name: value for name, value in identity["options"].items() if value is not None}
+    return {
+        "options": _as_text(options),
+        "settings": _as_text(identity["settings"]),
+        "code": _as_text(identity["code"]),
+    }
 
 
 def _as_text(table: Mapping[str, Any]) -> list[tuple[str, str]]:

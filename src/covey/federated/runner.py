@@ -4,15 +4,15 @@ import json
 import logging
 import shutil
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from covey.core.arrays import Arrays
-from covey.core.errors import CoveyError, sample
-from covey.federated import participation
+from covey.core.errors import CoveyError, UsageError, sample
+from covey.federated import ending, participation
 from covey.federated.aggregate.fold import GROUPING
 from covey.federated.app import App
 from covey.federated.attendance import is_timeline
@@ -20,26 +20,24 @@ from covey.federated.data_files import DATA_FILES, DataFiles
 from covey.federated.fleet import Fleet
 from covey.federated.folder import ResumeRefused, RunFolder, as_model, claim, writing
 from covey.federated.hidden_state.guard import AlreadyFinished
-from covey.federated.identity import Identity, differences
+from covey.federated.identity import EARLIER_IDENTITIES, Identity, differences
 from covey.federated.intake import OpenFleet
 from covey.federated.interrupts import noticing_interrupts
 from covey.federated.journal import FORCED, SAVED_MODEL
-from covey.federated.perform import describe_failure
 from covey.federated.privacy.ledger import RELEASED
 from covey.federated.report import Report, is_report
 from covey.federated.run import Run
 from covey.federated.timeline import Progress, Timeline
-from covey.protocol.states import METRICS, REPORT, TIMELINE, new_id
+from covey.protocol.states import METRICS, MODEL, REPORT, TIMELINE, State, new_id
 
 logger = logging.getLogger("covey")
-
-EARLIER_IDENTITIES = "earlier identities"  # in the journal, each with the count of rounds `until` which it held
 
 
 @dataclass(frozen=True)
 class Outcome:
     model: Arrays | None
     metrics: list[dict[str, Any]]  # the lines of metrics.jsonl
+    left_out: Sequence[participation.LeftOut] = ()
 
     def __repr__(self) -> str:
         model = "no model" if self.model is None else f"a model of {len(self.model)} arrays"
@@ -76,6 +74,9 @@ def open_run(
             if old is None:
                 journal.record("grouping", GROUPING)
                 journal.record("identity", identity)
+                for path, is_ours in ((folder.path / TIMELINE, is_timeline), (folder.path / REPORT, is_report)):
+                    if is_ours(path):  # of a run that failed in its first round
+                        path.unlink()
             else:
                 _take_over(folder, old, identity, data.changed(), force, restart)
             data.record()
@@ -90,13 +91,14 @@ def open_run(
             finally:
                 with suppress(OSError, sqlite3.Error):
                     data.drop_outputs(at_once=True)
-        except Exception:
+        except Exception as error:
             # With nothing to keep, do not stand in the way of the same command after a fix. Privacy spent is kept.
-            if old is None and not journal.checkpoints() and not journal.recall(RELEASED):
+            has_results = journal.checkpoints() or any(journal.lines()) or (folder.path / MODEL).exists()
+            if old is None and not has_results and not journal.recall(RELEASED):
                 (folder.path / METRICS).unlink(missing_ok=True)
-                for path, is_ours in ((folder.path / TIMELINE, is_timeline), (folder.path / REPORT, is_report)):
-                    if is_ours(path):
-                        path.unlink()
+                has_asked = (folder.path / TIMELINE).exists() or journal.charges()
+                if isinstance(error, UsageError) and not has_asked and is_report(folder.path / REPORT):
+                    (folder.path / REPORT).unlink()  # bad input leaves nothing
                 # In one step, since a part of a journal would look like a damaged one.
                 shutil.rmtree(journal.folder.rename(folder.path / f".removed-{new_id()}"), ignore_errors=True)
                 with suppress(OSError):
@@ -148,19 +150,14 @@ def lead(
     progress: Progress | None,
     report: Report,
 ) -> Outcome:
-    """Call the server function, and write what it returns and the report."""
-    report.origin = app._origin(settings)
-    try:
-        model = _call_server(app, fleet, folder, seed, settings, Timeline(folder, fleet, progress, report.refresh))
-    except Exception as error:
-        report.write("failed", describe_failure(error)[0] if not isinstance(error, CoveyError) else str(error))
-        raise
-    except KeyboardInterrupt:
-        report.write("interrupted")
-        raise
-    report.write("succeeded")
+    """Call the server function. However that ends, leave the run's model and its report."""
+    report.describe(app._origin(settings))
+    timeline = Timeline(folder, fleet, progress, report.refresh)
+    with ending.running(folder, report):
+        model = _call_server(app, fleet, folder, seed, settings, timeline)
+    ending.end(folder, report, ending.INTERRUPTED if timeline.interrupted else State.SUCCEEDED)
     with (folder.path / METRICS).open() as lines:
-        return Outcome(model, [json.loads(line) for line in lines])
+        return Outcome(model, [json.loads(line) for line in lines], participation.left_out(folder.journal))
 
 
 def _call_server(

@@ -14,10 +14,11 @@ from covey.node.engagement import Engagement
 from covey.node.owner import Owner
 from covey.node.replicas.crew import Crew
 from covey.node.replicas.programs import Machine
+from covey.node.retention import Retention
 from covey.node.storage import Cache, JobFolder
 from covey.node.workshop import open_workshop
 from covey.protocol.link import Link, Rejected, Unavailable, persist
-from covey.protocol.messages import Orders, Poll
+from covey.protocol.messages import Assignment, Orders, Poll
 from covey.protocol.states import POLL_SECONDS
 
 logger = logging.getLogger("covey")
@@ -32,6 +33,7 @@ class Agent:
         self._folder = places.expanded(folder).absolute()
         self._owner = owner
         self._engagements: dict[str, Engagement] = {}
+        self._retention = Retention(self._folder / "jobs")
         self._connected: bool | None = None
         self._has_connected = False
         self._never = threading.Event()
@@ -46,12 +48,11 @@ class Agent:
                 self._desks = open_workshop(stack, self._folder, self._owner, self._me.name, task_socket)
                 self._crew = Crew(self._machine(), self._owner, self._connect)
                 stack.callback(self._crew.close)
-            for path in self._folder.glob("jobs/*"):  # so that we hear of it if they have ended
-                self._engagement(path.name)
             link = stack.enter_context(self._connect())
             try:
                 while True:
                     self._obey(self._persist(lambda: self._poll(link)))
+                    self._retention.drop_expired(link, self._runs())
             except Rejected as error:
                 raise identity.turned_away(self._folder, error) from None
             except KeyboardInterrupt:
@@ -108,15 +109,21 @@ class Agent:
             for engagement in self._engagements.values():
                 engagement.stop(id)
         for job in self._engagements.keys() & orders.ended_jobs:
-            self._engagements.pop(job).end()
+            ended = self._engagements.pop(job)
+            ended.end()
+            if ended.folder.path.name not in self._runs():
+                ended.folder.trim()
         for task in orders.start:
-            self._engagement(task.job).start(task)
+            self._engagement(task).start(task)
 
-    def _engagement(self, job: str) -> Engagement:
-        if job not in self._engagements:
-            link, folder = self._connect(), JobFolder(self._folder / "jobs" / job)
+    def _engagement(self, task: Assignment) -> Engagement:
+        if (job := task.job) not in self._engagements:
+            link, folder = self._connect(), JobFolder(self._folder / "jobs" / (task.run or job), job)
             self._engagements[job] = Engagement(job, link, folder, self._cache, self._desks, self._owner)
         return self._engagements[job]
+
+    def _runs(self) -> set[str]:
+        return {engagement.folder.path.name for engagement in self._engagements.values()}
 
     def _persist(self, attempt: Any) -> Any:
         began = time.monotonic()

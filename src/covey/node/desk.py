@@ -62,6 +62,7 @@ class Desk:
     bundle: Path
     threads: int
     runtime: Runtime | None
+    run: str | None = None  # the first job of the run that this one resumes
     worker: Worker | None = None
     attempt: Attempt | None = None
     changed: threading.Condition = field(default_factory=threading.Condition)
@@ -82,7 +83,7 @@ class Desks:
         self, task: Assignment, bundle: Path, arguments: Path | None, folder: JobFolder, stop: threading.Event
     ) -> Report:
         """Have a worker do the task, replacing workers that are lost."""
-        desk = self._desks.setdefault(task.job, Desk(task.job, bundle, task.threads, task.bundle.runtime))
+        desk = self._desks.setdefault(task.job, Desk(task.job, bundle, task.threads, task.bundle.runtime, run=task.run))
         for _ in range(MAX_ATTEMPTS):
             end = self._try(desk, Attempt(task, arguments, folder), stop)
             if isinstance(end, Report):
@@ -159,7 +160,7 @@ class Desks:
             for id, (desk, worker) in workers.items():
                 if not worker.ordered:
                     worker.ordered = True
-                    order = {"id": id, "job": desk.job, "token": worker.token, "threads": desk.threads}
+                    order = {"id": id, "job": desk.job, "run": desk.run, "token": worker.token, "threads": desk.threads}
                     start.append(order | {"runtime": desk.runtime and desk.runtime.model_dump(mode="json")})
         return {"start": start, "stop": [id for id in running if id not in workers]}
 

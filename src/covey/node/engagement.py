@@ -15,6 +15,7 @@ from covey.node.owner import Owner
 from covey.node.storage import LOST_STATE, Cache, JobFolder
 from covey.protocol.link import Abandoned, Link, Rejected, Unavailable, persist
 from covey.protocol.messages import Assignment, Report
+from covey.protocol.phases import Outcome
 from covey.protocol.transfers import upload
 
 logger = logging.getLogger("covey")
@@ -29,7 +30,7 @@ class Engagement:
     def __init__(self, job: str, link: Link, folder: JobFolder, cache: Cache, desks: Desks, owner: Owner) -> None:
         self.held: dict[str, threading.Event] = {}  # the tasks taken and not yet reported, each with its stop
         self.trouble: str | None = None
-        self._job, self._link, self._folder = job, link, folder
+        self._job, self._link, self.folder = job, link, folder
         self._cache, self._desks, self._owner = cache, desks, owner
         self._bundle: Path | None = None
         self._complain = Complaints(partial(logger.warning, "job %s: %s; trying again", job))
@@ -66,7 +67,7 @@ class Engagement:
                 self._cache.sweep()
         self._desks.close(self._job)
         self._link.close()
-        self._folder.delete()
+        self.folder.value.unlink(missing_ok=True)
         self._cache.sweep(ended_job=self._job)
         logger.info("job %s has ended", self._job)
 
@@ -92,18 +93,19 @@ class Engagement:
         if self._bundle is None:  # the bundle that passes here is the only one that this job will run
             if objection := self._owner.objection_to(task.kind, task.bundle):
                 return Report(failure=objection)
-            self._folder.create()
+            self.folder.create()
             self._bundle = self._persist(lambda: self._cache.bundle(self._link, f"{blobs}/{code}", code, stop), stop)
             logger.info("job %s begins, with this node as client %d of %d", self._job, task.index, task.count)
-        if self._folder.has_lost(task.state):
-            return Report(failure=LOST_STATE)
-        self._folder.prune(task)
+        if self.folder.has_lost(task.state):
+            # A resumed run must not go on without this client, as its result would differ.
+            return Report(failure=LOST_STATE, fault=Outcome.FAILED_HALTED if task.run else None)
+        self.folder.prune(task)
         arguments = None
         if digest := task.call.arguments.blob:
             arguments = self._persist(
                 lambda: self._cache.arguments(self._link, self._job, f"{blobs}/{digest}", digest, stop), stop
             )
-        return self._desks.run(task, self._bundle, arguments, self._folder, stop)
+        return self._desks.run(task, self._bundle, arguments, self.folder, stop)
 
     def _deliver(self, task: Assignment, report: Report, stop: threading.Event) -> None:
         if report.failure:
@@ -115,7 +117,7 @@ class Engagement:
             path = f"/v1/agent/tasks/{task.id}/report"
             try:
                 if report.value and report.value.blob:
-                    upload(self._link, self._folder.value, report.value.blob, stop)
+                    upload(self._link, self.folder.value, report.value.blob, stop)
                 self._link.call("POST", path, report)
             except Rejected as error:
                 if error.status == 409:  # the upload has been swept away

@@ -78,7 +78,9 @@ class Host:
                 self._stopping.add(id)
                 self._workers[id].stop()
 
-    def _start(self, id: str, job: str, token: str, threads: int, runtime: Any = None, **_: object) -> AppProcess:
+    def _start(
+        self, id: str, job: str, token: str, threads: int, runtime: Any = None, run: str | None = None, **_: object
+    ) -> AppProcess:
         scratch, log = self._folder / "apps" / id, self._folder / "logs" / f"{job}.log"
 
         def fetch_bundle() -> Path:
@@ -105,7 +107,8 @@ class Host:
                 self._workers.pop(id, None)
                 self._stopping.discard(id)
 
-        out, sockets = self._folder / "out" / job, [Path(self._url.removeprefix("unix:"))] * ("unix:@" not in self._url)
+        out = self._folder / "out" / (run or job)
+        sockets = [Path(self._url.removeprefix("unix:"))] * ("unix:@" not in self._url)
         ours = {"COVEY_TASK_API": self._url, "COVEY_WORKER_TOKEN": token, "COVEY_OUT": str(out)}
         lodging = runtime and Lodging(
             Runtime(**runtime), lambda: self._engine or find(), [*self._mounts, *sockets], [out]

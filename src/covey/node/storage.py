@@ -65,9 +65,11 @@ class Cache:
 class JobFolder:
     """A version of the client's state is a file named `EPOCH-RANDOM`, for the commit that its round followed."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, job: str = "") -> None:
+        """The jobs of one run share its folder. `job` keeps apart the one that ends and the one that resumes it."""
         self.path = path
-        self.value = path / "value"  # of the latest task; overwriting it is quicker than making a new one
+        self.value = path / f"value{job}"  # of the latest task; overwriting it is quicker than making a new one
+        self._started_from: dict[str, set[str | None]] = {}  # by epoch
 
     def create(self) -> None:
         if not (self.path / "states").exists():
@@ -91,14 +93,42 @@ class JobFolder:
         So do those of the epochs in which a stream's tasks are still out, and of any later one.
         """
         now, kept = _place(task.call.epoch), set(map(_place, task.call.keeps))
+        needed = self._note_start(task)
         if task.call.moment[2] and not (task.state and _place(task.state) >= now):
             for path in (self.path / "states").iterdir():
-                if path.name != task.state and _place(path.name) < now and _place(path.name) not in kept:
+                if path.name not in needed and _place(path.name) < now and _place(path.name) not in kept:
                     path.unlink()
+
+    def _note_start(self, task: Assignment) -> set[str | None]:
+        """Return the versions from which a resumed run may start a task, this one among them.
+
+        Those are where a stream's uncommitted tasks have started, and where each loop has, since the loop before
+        it may be given more rounds. An empty file `loop-NUMBER-VERSION` marks the latter.
+        """
+        call, (_, loop, round, _) = task.call, task.call.moment
+        self._started_from = {epoch: self._started_from.get(epoch, set()) for epoch in (call.epoch, *call.keeps)}
+        self._started_from[call.epoch].add(task.state)
+        coming, starts = loop if round else loop + 1, {}
+        for mark in list(self.path.glob("loop-*")):
+            _, number, version = mark.name.split("-", 2)
+            if round and int(number) > loop:  # that loop will run again
+                mark.unlink()
+            else:
+                starts[int(number)] = version
+        if task.state and coming > 1 and coming not in starts:
+            (self.path / f"loop-{coming}-{task.state}").touch()
+        return set(starts.values()).union(*self._started_from.values())
 
     def vault(self, name: str) -> Path:
         """What the client must never lose or take back, whatever becomes of the round."""
         return self.path / f"vault-{name}"
+
+    def trim(self) -> None:
+        """Delete what a resume does not need. If the client has kept nothing, that is the whole folder."""
+        if not any(self.path.glob("states/*")) and not any(self.path.glob("vault-*")):
+            self.delete()
+        for path in list(self.path.glob("value*")):
+            path.unlink(missing_ok=True)
 
     def delete(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

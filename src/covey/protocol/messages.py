@@ -32,6 +32,23 @@ class ReplicaStatus(BaseModel):
     peak_memory: int
 
 
+class ClientLeftOut(BaseModel):
+    """A client whose results a federated job has gone without."""
+
+    name: str
+    times: int
+    reason: str = Field(description="Why, the last time.")
+
+
+class Resumption(BaseModel):
+    """How a federated job goes on with the run of earlier ones."""
+
+    jobs: list[str] = Field(description="The run's earlier jobs, from the first.")
+    nodes: list[str] = Field(description="The run's nodes, by index. Empty if others are to be chosen.")
+    force: bool
+    refused: bool = Field(default=False, description="The run was not the same, so the job has failed at its start.")
+
+
 class Job(BaseModel):
     id: str
     name: str
@@ -49,6 +66,13 @@ class Job(BaseModel):
     replicas: list[ReplicaStatus] = []
     generation: int | None = Field(default=None, description="Of an elastic job: how often its nodes have changed.")
     training: Record | None = None
+    resumption: Resumption | None = None
+    left_out: list[ClientLeftOut] = Field(default=[], description="Those left out most often come first.")
+
+    @property
+    def run(self) -> str:
+        """The id of the first job of its run, under which nodes keep `client.state`."""
+        return self.resumption.jobs[0] if self.resumption else self.id
 
 
 class Event(BaseModel):
@@ -148,6 +172,7 @@ class Call(BaseModel):
 class Assignment(BaseModel):
     id: Id
     job: Id
+    run: Id | None = Field(default=None, description="The first job of the run, if this one resumes it.")
     kind: Kind
     bundle: Bundle
     threads: Count
@@ -212,3 +237,4 @@ class Ended(BaseModel):
 class Outcome(BaseModel):
     state: Literal[State.SUCCEEDED, State.FAILED, State.RUNNING] = Field(description="`running`: try again later.")
     reason: Words | None = None
+    refused: bool = Field(default=False, description="The job was to resume a run, and is not the same.")

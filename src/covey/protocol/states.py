@@ -29,6 +29,8 @@ MAX_LEADER_MESSAGE_BYTES = 128 << 20  # a secure exchange has a parcel for each 
 MAX_LOG_CHARACTERS = 64 << 10
 MAX_LOG_BYTES = 1 << 30  # of one replica
 MAX_OUTPUT_FILES = 100_000
+MAX_LEFT_OUT = 1000  # clients that a job names; its report has them all
+RESUMABLE_DAYS = 14  # after a federated job has ended. So long nodes keep its client.state
 MAX_GOAL = 50_000  # devices in one round
 
 POLL_SECONDS = 3.0  # the longest that a node's poll is held, and so its heartbeat

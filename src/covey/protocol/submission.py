@@ -62,11 +62,19 @@ _SCHEDULING = {
 }
 
 
+class Resume(Strict):
+    """Asks that a federated job go on with an earlier one's run. Where there is none, it starts a new run."""
+
+    job: Id | None = Field(default=None, description="Any job of that run. By default your latest of the same name.")
+    force: bool = Field(default=False, description="Go on although the code, the settings or the clients differ.")
+
+
 class Submission(Strict):
     id: Id | None = Field(default=None, description="Choose one to make a repeat of this request harmless.")
     name: Name
     spec: Spec
     scheduling: Scheduling = Scheduling()
+    resume: Resume | None = None
     secrets: dict[Variable, SecretStr] = Field(
         default={}, description="The values. Only the job's own nodes are told them."
     )
@@ -76,6 +84,8 @@ class Submission(Strict):
         applies, what = _SCHEDULING.get(self.spec.kind, (Scheduling.model_fields, ""))
         if odd := self.scheduling.model_dump(exclude_defaults=True).keys() - set(applies):
             raise ValueError(f"{min(odd)} does not apply to {what} job")
+        if self.resume and self.spec.kind != Kind.FEDERATED:
+            raise ValueError("resume is for federated jobs")
         if self.scheduling.engine and isinstance(self.spec, ReplicatedSpec):
             _check_for_engine(self.scheduling.engine, self.spec)
         if self.secrets.keys() != set(getattr(self.spec, "secrets", ())):

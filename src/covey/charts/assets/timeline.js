@@ -74,3 +74,15 @@ export function Refusals({ rounds }) {
     ${total > rows.length && html`<${Note}>Another ${count(total - rows.length)} were left out, and are not named.<//>`}
   <//>`;
 }
+
+/** `clients` are {name, times, reason}, over the whole run. */
+export function LeftOut({ clients }) {
+  const columns = [
+    ["Client", (client) => client.name],
+    ["Times", (client) => count(client.times), "tight"],
+    ["Why, the last time", (client) => client.reason, "wide"],
+  ];
+  return clients.length > 0 && html`<${Section} title="Clients left out">
+    <${Table} label="Clients left out" columns=${columns} rows=${clients} size=${10} />
+  <//>`;
+}

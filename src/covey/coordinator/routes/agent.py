@@ -5,9 +5,10 @@ import logging
 from fastapi import APIRouter, HTTPException
 
 from covey.coordinator.gate import Agent
+from covey.coordinator.resuming import oldest_resumable
 from covey.coordinator.routes.blobs import Download, blob_of_task
 from covey.coordinator.routes.replicas import launch_order
-from covey.coordinator.store import access, tasks
+from covey.coordinator.store import access, jobs, tasks
 from covey.protocol.fields import Digest, Id
 from covey.protocol.messages import Orders, Poll, Report, Terms
 from covey.protocol.states import POLL_SECONDS
@@ -78,6 +79,12 @@ async def blob(visit: Agent, id: Id, digest: Digest) -> Download:
     if task is None or digest not in (task.bundle.digest, task.call.arguments.blob):
         raise HTTPException(404, "no open task of this node needs that blob")
     return blob_of_task(visit.coordinator.home.job(task.job), digest)
+
+
+@router.post("/expired")
+async def expired(visit: Agent, runs: list[str]) -> list[str]:
+    """Which of these federated runs, each named by its first job, can no longer be resumed."""
+    return sorted(set(runs) - await visit.coordinator.db.run(jobs.runs_since, oldest_resumable()))
 
 
 @router.put("/terms", status_code=204)

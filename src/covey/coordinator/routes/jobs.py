@@ -5,14 +5,16 @@ from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query
 
+from covey.coordinator import resuming
 from covey.coordinator.gate import Submitter, Viewer, Visit
 from covey.coordinator.routes.runtimes import vouch_for
 from covey.coordinator.store import events, jobs
+from covey.coordinator.store.database import Conflict
 from covey.protocol.advice import RUNS_CONSIDERED, suggestions
 from covey.protocol.fields import Id, Name, Offset
 from covey.protocol.messages import Event, Job
 from covey.protocol.specs import FederatedSpec
-from covey.protocol.states import Kind, State, new_id
+from covey.protocol.states import UNFINISHED, Kind, State, new_id
 from covey.protocol.submission import Submission
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
@@ -24,10 +26,14 @@ _CANCEL_SECONDS = 5.0
 
 @router.post("", status_code=201)
 async def submit(visit: Submitter, submission: Submission) -> Job:
-    """Queue a job. Upload its bundles first."""
+    """Queue a job. Upload its bundles first. To resume one that is still going, unchanged, gives that job."""
     coordinator, caller = visit.coordinator, visit.caller
-    id = submission.id or new_id()
+    id, resumption = submission.id or new_id(), None
     if not await coordinator.db.run(jobs.find, id):
+        if last := await _to_resume(visit, submission):
+            if last.state in UNFINISHED and last.spec == submission.spec:
+                return coordinator.scheduler.explained(last)
+            resumption = resuming.resumption_of(coordinator.home, last, submission)
         if (engine := submission.scheduling.engine) and engine not in coordinator.harbours:
             raise HTTPException(422, f"this coordinator was not started with --engine {engine}")
         _check_out_is_free(visit, submission)
@@ -38,7 +44,7 @@ async def submit(visit: Submitter, submission: Submission) -> Job:
         if submission.secrets:  # in a file, since a database keeps what is deleted, in its log and its backups
             secrets = {name: secret.get_secret_value() for name, secret in submission.secrets.items()}
             await asyncio.to_thread(folder.write_secrets, secrets)
-    job = await coordinator.db.run(jobs.add, id, submission, caller.actor)
+    job = await coordinator.db.run(jobs.add, id, submission, caller.actor, resumption)
     await coordinator.scheduler.admit(job)
     return coordinator.scheduler.explained(job)
 
@@ -66,7 +72,7 @@ async def show(visit: Viewer, id: Id, wait: Wait = 0) -> Job:
 
 @router.post("/{id}/cancel")
 async def cancel(visit: Submitter, id: Id) -> Job:
-    """A job that has ended stays as it is. One with replicas is `cancelled` once they are gone, which may be later."""
+    """A job that has ended stays as it is. Another is `cancelled` once its processes are gone, which may be later."""
     await visit.coordinator.scheduler.cancel(id, visit.caller.actor)
     return await show(visit, id, _CANCEL_SECONDS)
 
@@ -94,6 +100,19 @@ def _check_out_is_free(visit: Visit, submission: Submission) -> None:
         takes_turns = group and group == gang.rules.group
         if theirs.rstrip("/") == spec.out.rstrip("/") and gang.id != submission.id and not takes_turns:
             raise HTTPException(409, f"job {gang.id} writes to that `out` and has not ended; choose another --out")
+
+
+async def _to_resume(visit: Visit, submission: Submission) -> Job | None:
+    """The last job of the run that a submission asks to go on with."""
+    if not submission.resume:
+        return None
+    db = visit.coordinator.db
+    id = submission.resume.job or await db.run(jobs.latest_named, submission.name, visit.caller.actor)
+    if not id:
+        return None
+    if last := await db.run(jobs.last_of_run, id):
+        return last
+    raise Conflict(f"this coordinator has no job {id} to resume; name the one that ran it, or choose another --out")
 
 
 async def find_job(visit: Visit, id: str) -> Job:

@@ -13,7 +13,7 @@ from covey.coordinator.routes.jobs import Limit, Wait
 from covey.coordinator.store import jobs, tasks
 from covey.protocol.devices import Funnel
 from covey.protocol.fields import Count, Id
-from covey.protocol.messages import Answers, Awaited, Ended, ExchangeRequest, Job, Outcome
+from covey.protocol.messages import Answers, Awaited, ClientLeftOut, Ended, ExchangeRequest, Job, Outcome
 from covey.protocol.openings import OpeningRequest, OpeningStatus, Review
 
 router = APIRouter(prefix="/v1/leader", tags=["leader"])
@@ -110,6 +110,15 @@ async def members(visit: Leader, after: Count = 0) -> list[str]:
 async def funnels(visit: Leader, offset: Count = 0, limit: Limit = 1000) -> list[Funnel]:
     """For the run's report."""
     return await devices.funnels(visit, _renew(visit)[0].job.id, offset, limit)
+
+
+@router.put("/left-out", status_code=204)
+async def left_out(visit: Leader, clients: list[ClientLeftOut]) -> None:
+    """Say which clients the run has left out so far."""
+    scheduler = visit.coordinator.scheduler
+    if gang := scheduler.schedule.gangs.get(_renew(visit)[0].job.id):
+        gang.name_left_out(clients)
+        scheduler.stir()
 
 
 @router.post("/begin")

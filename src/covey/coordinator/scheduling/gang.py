@@ -7,10 +7,10 @@ from covey.coordinator.scheduling.plan import Holding, Request, Seat, Standing
 from covey.coordinator.scheduling.progress import LIVE, Change, Phase, Progress, Replica, Verdict
 from covey.core.errors import sample
 from covey.core.units import show_seconds
-from covey.protocol.messages import Job
+from covey.protocol.messages import ClientLeftOut, Job
 from covey.protocol.replicas import Address, Exit
 from covey.protocol.specs import Container, CustomSpec, ReplicatedSpec
-from covey.protocol.states import UNFINISHED, Cause, Part, State
+from covey.protocol.states import MAX_LEFT_OUT, UNFINISHED, Cause, Part, State
 
 MAX_BACK_OFF_SECONDS = 60.0
 REPLACEMENT_SECONDS = 60.0  # how long the others hold their places for a lost replica that fits nowhere
@@ -37,6 +37,7 @@ class Gang:
         self._counted_to: float | None = None
         self._placed_at: float | None = None
         self.preparing_for = 0.0
+        self.is_held = False  # a federated job takes its final state only once its last files are written
 
     @property
     def replicas(self) -> list[Replica]:
@@ -110,6 +111,17 @@ class Gang:
             self.progress.verdict = Verdict(state=state, reason=reason, by=by, blames_first=blames_first)
             self._on_change(self)
         self._finish()
+
+    def let_go(self) -> None:
+        """Nothing is left to do for a federated job that has its verdict."""
+        self.is_held = False
+        self._finish()
+
+    def name_left_out(self, clients: Sequence[ClientLeftOut]) -> None:
+        """Keep the clients that a federated job has left out so far."""
+        if (first := list(clients[:MAX_LEFT_OUT])) != self.progress.left_out:
+            self.progress.left_out = first
+            self._on_change(self)
 
     def count_time(self, uptime: float) -> None:
         """Call after anything that may start or stop a replica."""
@@ -227,7 +239,7 @@ class Gang:
         replica.phase, replica.attempt, replica.delay, replica.shaken = Phase.PLACED, replica.attempt + 1, delay, False
 
     def _finish(self) -> None:
-        if not (verdict := self.progress.verdict) or self._ranks(*LIVE):
+        if not (verdict := self.progress.verdict) or self._ranks(*LIVE) or self.is_held:
             return
         self.state, self._by, self.progress.verdict = verdict.state, verdict.by, None
         self.reason = self._tell(self._first_to_fail()) if verdict.blames_first else verdict.reason

@@ -35,7 +35,7 @@ class Line:
 def _key(gang: Gang) -> Hashable:
     if isinstance(spec := gang.job.spec, FederatedSpec):
         clients = spec.clients if isinstance(spec.clients, int) else frozenset(spec.clients)
-        return spec.bundle.signer, stage_of(spec.runtime), spec.on, clients
+        return spec.bundle.signer, stage_of(spec.runtime), spec.on, clients, gang.job.resumption and gang.id
     return gang.demand
 
 

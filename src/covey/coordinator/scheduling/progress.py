@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, Field
 
+from covey.protocol.messages import ClientLeftOut, Resumption
 from covey.protocol.replicas import Generation
 from covey.protocol.states import Cause, State
 from covey.protocol.training import Record
@@ -72,6 +73,8 @@ class Progress(BaseModel):
     ran: float = 0
     not_before: float = 0
     company: Company | None = None
+    resumption: Resumption | None = None
+    left_out: list[ClientLeftOut] = []
 
     def nodes(self) -> list[str | None]:
         if self.company and self.company.generation:

@@ -1,6 +1,8 @@
 """Jobs of every kind, and their leases. A job that has ended never changes again."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from datetime import datetime
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
@@ -9,24 +11,31 @@ from covey.coordinator.scheduling.progress import Change, Company, Phase, Progre
 from covey.coordinator.store import events
 from covey.coordinator.store.database import Conflict
 from covey.coordinator.store.tables import exchanges, jobs, now
-from covey.protocol.messages import Job, ReplicaStatus
+from covey.protocol.messages import Job, ReplicaStatus, Resumption
 from covey.protocol.specs import ReplicatedSpec
 from covey.protocol.states import UNFINISHED, Kind, State
 from covey.protocol.submission import Submission
 from covey.protocol.training import Record
 
+_FEDERATED = jobs.c.kind == Kind.FEDERATED
 _HELD = sa.select(jobs.c.state).where(jobs.c.id == sa.bindparam("job"), jobs.c.lease == sa.bindparam("hash"))
 
 
-def add(db: Connection, id: str, submission: Submission, by: str) -> Job:
+def add(db: Connection, id: str, submission: Submission, by: str, resumption: Resumption | None = None) -> Job:
     if earlier := find(db, id):
         if (earlier.submitter, earlier.spec, earlier.scheduling) != (by, submission.spec, submission.scheduling):
             raise Conflict(f"there is another job {id}")
         return earlier
     fields = submission.model_dump(mode="json", include={"name", "spec", "scheduling"})
     fields |= {"kind": submission.spec.kind, "submitter": by}
+    if resumption:
+        if (last := last_of_run(db, resumption.jobs[-1])) and last.id != resumption.jobs[-1]:
+            raise Conflict(f"job {last.id} has just resumed that run")
+        fields["progress"] = Progress(resumption=resumption).model_dump(mode="json")
     db.execute(jobs.insert().values(id=id, state=State.QUEUED, submitted=now(), attempts=0, nodes=[], **fields))
     events.record(db, "submitted", submission.name, job=id, actor=by)
+    if resumption:
+        events.record(db, "resumed", f"by job {id}", job=resumption.jobs[-1], actor=by)
     return _get(db, id)
 
 
@@ -53,6 +62,30 @@ def newest(
     if before:
         query = query.where(jobs.c.number < sa.select(jobs.c.number).where(jobs.c.id == before).scalar_subquery())
     return [_read(row) for row in db.execute(query).mappings()]
+
+
+def latest_named(db: Connection, name: str, by: str) -> str | None:
+    """The id of a submitter's latest federated job of that name."""
+    query = sa.select(jobs.c.id).where(_FEDERATED, jobs.c.name == name, jobs.c.submitter == by)
+    return db.execute(query.order_by(jobs.c.number.desc()).limit(1)).scalar()
+
+
+def last_of_run(db: Connection, id: str) -> Job | None:
+    """The latest job that has resumed this one, directly or not, or else this one."""
+    own = sa.select(jobs.c.number).where(jobs.c.id == id).scalar_subquery()
+    later = sa.select(jobs.c.id, jobs.c.progress).where(_FEDERATED, jobs.c.number > own).order_by(jobs.c.number)
+    successors = [row.id for row in db.execute(later) if id in _earlier_jobs(row.progress)]
+    return find(db, successors[-1] if successors else id)
+
+
+def runs_since(db: Connection, moment: datetime) -> set[str]:
+    """The first job of each federated run that had not ended by then."""
+    query = sa.select(jobs.c.id, jobs.c.progress).where(_FEDERATED, jobs.c.ended.is_(None) | (jobs.c.ended >= moment))
+    return {[*_earlier_jobs(row.progress), row.id][0] for row in db.execute(query)}
+
+
+def _earlier_jobs(progress: Mapping[str, Any]) -> list[str]:
+    return list(resumption["jobs"]) if (resumption := progress.get("resumption")) else []
 
 
 def unfinished(db: Connection) -> list[tuple[Job, Progress]]:
@@ -120,7 +153,7 @@ def apply(db: Connection, changes: Iterable[Change]) -> None:
 
 
 def _read(row: sa.RowMapping) -> Job:
-    job = Job(**row)
+    job = Job(**row, resumption=row["progress"].get("resumption"), left_out=row["progress"].get("left_out", []))
     if isinstance(job.spec, ReplicatedSpec) and (replicas := row["progress"].get("replicas")):
         job.replicas = [
             ReplicaStatus(name=name, running=one["phase"] == Phase.RUNNING, attempts=one["attempt"], **one)

@@ -3,12 +3,15 @@
 It keeps the same journal as a local run, so whichever leader comes next simply resumes.
 """
 
+import json
 import logging
 import os
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +21,26 @@ from covey.core.complaints import Complaints
 from covey.core.errors import CoveyError
 from covey.core.tracebacks import explain
 from covey.federated import settings
+from covey.federated.app import App
 from covey.federated.deployment.devices import DeviceFleet
 from covey.federated.deployment.fleet import NodeFleet
-from covey.federated.identity import identify
+from covey.federated.folder import ResumeRefused, writing
+from covey.federated.identity import Identity, identify
 from covey.federated.report import Report
 from covey.federated.runner import lead, open_run
 from covey.federated.sites import Sites
 from covey.federated.source import AppFile
 from covey.protocol.link import Link, Rejected, persist
-from covey.protocol.states import State
+from covey.protocol.states import MAX_LEFT_OUT, State
 
 logger = logging.getLogger("covey")
 
 _HEARTBEAT_SECONDS = 5.0
+_TAKEN_OVER = "resumed"  # an empty file beside the run's folder: this job has been let go on with the run
+
+
+class _NotResumed(Exception):
+    """The job was to go on with an earlier job's run, and has been refused before it changed anything."""
 
 
 class _Lease:
@@ -64,9 +74,11 @@ def main() -> None:
     linux.offer_to_oom_killer()
     terminal.show_log()
     lease = _Lease(url, token)
-    state, reason = State.SUCCEEDED, None
+    state, reason, is_refused = State.SUCCEEDED, None, False
     try:
         _lead(lease, entry, Path(run), Blobs(Path(blobs)))
+    except _NotResumed as refusal:
+        state, reason, is_refused = State.FAILED, terminal.clipped(str(refusal), 2000), True
     except Exception as error:
         passing = isinstance(error, files.DiskError | files.InUse) or files.is_disk_full(error)
         state = State.RUNNING if passing else State.FAILED
@@ -76,23 +88,54 @@ def main() -> None:
         )
         reason = f"{reason}; trying again" if passing else reason.partition("\n")[0]
         logger.error("%s", reason if passing else explain(error))
-    lease.call("POST", "/v1/leader/outcome", {"state": state, "reason": reason})
+    lease.call("POST", "/v1/leader/outcome", {"state": state, "reason": reason, "refused": is_refused})
     # A thread that the app has left running would hold the job open.
     clock.after(2, lambda: os._exit(0))
 
 
 def _lead(lease: _Lease, entry: Path, out: Path, blobs: Blobs) -> None:
     job = lease.call("POST", "/v1/leader/begin")
+    resumption, taken_over = job["resumption"], out.with_name(_TAKEN_OVER)
+    is_compared = bool(resumption) and not taken_over.exists()
     spec, app = job["spec"], AppFile.find(entry).load()
     values = settings.resolve(app._server_function(), spec["settings"])
     count = spec["clients"] if isinstance(spec["clients"], int) else len(set(spec["clients"]))
-    identity = identify(app, {"clients": str(count), "seed": spec["seed"], "threads": spec["threads"]}, values)
-    with open_run(out, identity, resume=True, force=False, restart=True) as folder:
-        nodes = Sites({name: {} for name in job["nodes"]}, in_name_order=False)
-        is_closed = not isinstance(spec["clients"], int)
-        fleet = NodeFleet(lease.call, nodes, blobs) if nodes else DeviceFleet(lease.call, count, is_closed, blobs)
-        report = Report(folder, job["name"], list if nodes else lambda: _funnels(lease))
-        lead(app, fleet, folder, spec["seed"], values, terminal.RoundLines(), report)
+    identity, force = _identity(app, spec, count, values, out), bool(resumption and resumption["force"])
+    try:
+        with open_run(out, identity, resume=True, force=force, restart=not is_compared) as folder:
+            if is_compared:
+                with writing(out):
+                    taken_over.touch()
+            nodes = Sites({name: {} for name in job["nodes"]}, in_name_order=False)
+            is_closed = not isinstance(spec["clients"], int)
+            fleet = NodeFleet(lease.call, nodes, blobs) if nodes else DeviceFleet(lease.call, count, is_closed, blobs)
+            report = Report(folder, job["name"], list if nodes else lambda: _funnels(lease), partial(_tell, lease))
+            lead(app, fleet, folder, spec["seed"], values, terminal.RoundLines(), report)
+    except ResumeRefused as refusal:
+        if not is_compared:
+            raise
+        said = str(refusal).replace(str(out), f"job {resumption['jobs'][-1]}")
+        raise _NotResumed(said.replace("choose another --out", "leave out --resume to start anew")) from None
+
+
+def _identity(app: App, spec: Mapping[str, Any], count: int, values: Mapping[str, Any], out: Path) -> Identity:
+    runtime = spec["bundle"]["runtime"]
+    options = {
+        "clients": str(count),
+        "seed": spec["seed"],
+        "threads": spec["threads"],
+        "runtime": runtime and f"{runtime['name']}@{runtime['digest']}",
+    }
+    identity = identify(app, options, values)
+    # A default may point into the app's folder, of which each job has its own. From `out`, all have the same name.
+    own = json.dumps(str(out.resolve().with_name("app"))).strip('"')
+    identity["settings"] = json.loads(json.dumps(identity["settings"]).replace(own, "../app"))
+    return identity
+
+
+def _tell(lease: _Lease, left_out: list[dict[str, Any]]) -> None:
+    if left_out:
+        lease.call("PUT", "/v1/leader/left-out", left_out[:MAX_LEFT_OUT])
 
 
 def _funnels(lease: _Lease) -> list[Any]:

@@ -22,6 +22,7 @@ class Charge(NamedTuple):
     delta: float
     members: list[int]  # recorded only under a cap
     named: bool  # the app chose them, so no others can stand in
+    total: float | None = None  # the run's epsilon with this charge, for a reader that has no accountant
 
     @property
     def cost(self) -> Cost:
@@ -36,8 +37,9 @@ def spent(charges: Sequence[Charge]) -> dict[str, float | None] | None:
     """Rounds that were charged for and then failed are in it, though in no line of metrics."""
     if not charges:
         return None
+    epsilon, delta = charges[-1].total, charges[-1].delta
     try:
-        epsilon = accounting.epsilon([charge.cost for charge in charges], delta := charges[-1].delta)
+        epsilon = accounting.epsilon([charge.cost for charge in charges], delta) if epsilon is None else epsilon
     except UsageError:  # there is no accountant, so the run has failed before it sent a task
         return None
     return {"epsilon": epsilon if math.isfinite(epsilon) else None, "delta": delta}
@@ -61,6 +63,7 @@ class Ledger:
 
     def add(self, key: str, loop: int, round: int, charge: Charge) -> int:
         """Return the charge's number, which counts from 1."""
+        charge = charge._replace(total=accounting.epsilon([*self.costs(), charge.cost], charge.delta))
         self.participations.update(charge.members)
         self.charges.append(charge)
         with writing(self._folder.path):

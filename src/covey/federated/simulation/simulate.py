@@ -12,6 +12,7 @@ from covey.core.checks import whole_number
 from covey.core.errors import UsageError
 from covey.federated import settings
 from covey.federated.app import App
+from covey.federated.ending import ended_if_we_die
 from covey.federated.fleet import Workforce
 from covey.federated.folder import RunFolder
 from covey.federated.identity import identify
@@ -43,6 +44,7 @@ class Simulation:
     clock: Mapping[str, Any] | None
     runtime: str | None = None
     engine: Callable[[Roster, RunFolder, int | None, int], AbstractContextManager[Workforce]] | None = None
+    watch: Callable[[Path], AbstractContextManager[None]] = ended_if_we_die  # sees to the folder if we are killed
 
     def run(self, app: App, file: AppFile | None = None, progress: Progress | None = None) -> Outcome:
         refuse_while_loading()
@@ -68,6 +70,8 @@ class Simulation:
             out = self.out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="covey-")))
             opening = open_run(out, identity, resume=self.resume, force=self.force, site_configs=self.roster.configs())
             folder = stack.enter_context(opening)
+            if self.out:
+                stack.enter_context(self.watch(folder.path))
             _sweep_states(folder.journal)
             stack.callback(_sweep_states, folder.journal)
             workforce: Workforce

@@ -4,7 +4,7 @@ import { html, useMemo } from "../charts/base.js";
 import { Metrics } from "../charts/curves.js";
 import { Funnels } from "../charts/funnel.js";
 import { metricsOf, roundsOf } from "../charts/series.js";
-import { Refusals, Timeline } from "../charts/timeline.js";
+import { LeftOut, Refusals, Timeline } from "../charts/timeline.js";
 import { allPages, jobPath, moreLines, useLive } from "./api.js";
 import { isLive } from "./parts.js";
 
@@ -17,7 +17,8 @@ export function Federated({ job }) {
   const metrics = useMemo(() => logged && metricsOf(logged.lines), [logged]);
   const rounds = useMemo(() => timed && roundsOf(timed.lines), [timed]);
   const [funnels = []] = useLive(job.id, (had) => moreFunnels(job, had), isLive(job));
-  return html`${metrics && html`<${Metrics} metrics=${metrics} />`}
+  return html`<${LeftOut} clients=${job.left_out} />
+    ${metrics && html`<${Metrics} metrics=${metrics} />`}
     ${rounds && html`<${Timeline} rounds=${rounds} /><${Refusals} rounds=${rounds} />`}
     <${Funnels} funnels=${funnels} />`;
 }

@@ -1,0 +1,192 @@
+"""What a run leaves when it stops early: its committed metrics, its last committed model, and a true report.
+
+All of that is made from the run's folder alone, so another process can do it for one that has been killed.
+"""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from covey.core import clock, files, linux, terminal, values
+from covey.core.arrays import Arrays
+from covey.core.errors import CoveyError
+from covey.core.supervisor import ProcessTree, python_command
+from covey.core.values import Value
+from covey.federated import participation
+from covey.federated.folder import ResumeRefused, RunFolder, as_model, writing
+from covey.federated.journal import DATABASE, Journal
+from covey.federated.perform import describe_failure
+from covey.federated.report import Report
+from covey.protocol.states import JOURNAL, METRICS, MODEL, State
+
+logger = logging.getLogger("covey")
+
+STATUS = "status"  # in the journal: the run's `state`, and what its report tells `about` it
+NOT_ENDED = "could not write the last model and report"
+INTERRUPTED = "interrupted"  # a state that only a simulation ends in
+_UNWATCHED_SECONDS = 1.0  # so that short runs do not pay for a process
+_MOST_SECONDS = 600.0
+_NUMERIC = (np.ndarray, np.generic, int, float)
+
+
+@contextmanager
+def running(folder: RunFolder, report: Report) -> Iterator[None]:
+    """Record that the run is going, with all that another process needs to end it. An exception ends it here."""
+    before = folder.journal.recall(STATUS)
+    with writing(folder.path):
+        folder.journal.record(STATUS, {"state": State.RUNNING, "about": report.about})
+    try:
+        yield
+    except ResumeRefused:
+        with _warning_of_trouble(), writing(folder.path):
+            folder.journal.record(STATUS, before)
+        raise
+    except files.DiskError as error:  # there is no room for a model, and a job on a coordinator will try again
+        report.write(State.FAILED, str(error))
+        raise
+    except participation.SitesMissing as error:  # the server function has returned, and its model is saved
+        end(folder, report, State.FAILED, str(error))
+        raise
+    except Exception as error:
+        reason = str(error) if isinstance(error, CoveyError) else describe_failure(error)[0]
+        with _warning_of_trouble():
+            _end_early(folder, report, State.FAILED, reason)
+        raise
+    except KeyboardInterrupt:
+        with _warning_of_trouble():
+            _end_early(folder, report, INTERRUPTED, None)
+        raise
+
+
+def end(folder: RunFolder, report: Report, state: str, reason: str | None = None) -> None:
+    """Write the last report, and record that nothing is left to do for this run."""
+    if report.write(state, reason):
+        with _warning_of_trouble(), writing(folder.path):
+            folder.journal.record(STATUS, {"state": state, "about": report.about})
+
+
+@contextmanager
+def ended_if_we_die(path: Path) -> Iterator[None]:
+    """Have another process end the run if this one dies meanwhile. For a program that has no keeper of its own."""
+    with ExitStack() as stack:
+        file = stack.enter_context(os.fdopen(linux.memory_file("ending"), "r+"))
+        json.dump({"path": str(path), "state": INTERRUPTED, "reason": "its process has died"}, file)
+        file.seek(0)
+        fd = file.fileno()
+        wait = f"trap '[ -s /proc/self/fd/{fd} ] && exec \"$@\"; exit' TERM; sleep infinity & wait"
+        command = ["sh", "-c", wait, "sh", *python_command(__name__), str(fd)]
+
+        def start() -> None:
+            stack.enter_context(ProcessTree(command, pass_fds=[fd], grace=_MOST_SECONDS, in_charge=True))
+
+        timer = clock.after(_UNWATCHED_SECONDS, start)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
+            file.truncate(0)
+
+
+def end_stopped_run(
+    path: Path, state: str, reason: str | None, funnels: Sequence[Any] = (), overrule: bool = False
+) -> list[participation.LeftOut]:
+    """End the run in a folder, if its own process has not, and return the clients that it has left out.
+
+    With `overrule`, the report gets this state even if the run has ended in another.
+    """
+    if not (path / JOURNAL / DATABASE).exists():
+        return []
+    # The first lock makes a resume wait for us, where it would find the second taken and give up.
+    with writing(path), files.waiting_for_lock(path / JOURNAL), files.locked(path, "a run that is still going"):
+        journal = Journal(path / JOURNAL, is_expected=True)
+        try:
+            status = journal.recall(STATUS)
+            if status and (status["state"] == State.RUNNING or (overrule and status["state"] != state)):
+                folder = RunFolder(path, journal)
+                report = Report(folder, status["about"]["name"], lambda: funnels)
+                report.about = status["about"]
+                _end_early(folder, report, state, reason)
+            return participation.left_out(journal)
+        finally:
+            journal.close()
+
+
+def model_in(states: Sequence[Mapping[str, Value]]) -> Arrays:
+    """The model among the values of a run's states, of which the latest to hold any array counts.
+
+    That is its attribute `model`, or else its only dict of arrays, or else all of its arrays, under dotted names.
+    """
+    for state in reversed(states):
+        if "model" in state and (arrays := _arrays_in(state["model"])):
+            return arrays
+    for state in reversed(states):
+        dicts = [arrays for value in state.values() if isinstance(value, dict) and (arrays := _arrays_in(value))]
+        if arrays := dicts[0] if len(dicts) == 1 else _arrays_in(dict(state)):
+            return arrays
+    return {}
+
+
+def _arrays_in(value: Value) -> Arrays:
+    """Empty unless there is an array in it. Numbers beside arrays count too, as a bias may be one."""
+    leaves = {".".join(map(str, where)) or "model": leaf for where, leaf in values.leaves(value)}
+    if not any(isinstance(leaf, np.ndarray) for leaf in leaves.values()):
+        return {}
+    return as_model({name: leaf for name, leaf in leaves.items() if isinstance(leaf, _NUMERIC)})
+
+
+def _end_early(folder: RunFolder, report: Report, state: str, reason: str | None) -> None:
+    try:
+        _keep_commits(folder)
+    except CoveyError:
+        report.write(state, reason)
+        raise
+    end(folder, report, state, reason)
+
+
+@contextmanager
+def _warning_of_trouble() -> Iterator[None]:
+    """It must not take the place of what has ended the run."""
+    try:
+        yield
+    except CoveyError as error:
+        logger.warning("%s: %s", NOT_ENDED, error)
+
+
+def _keep_commits(folder: RunFolder) -> None:
+    journal, metrics = folder.journal, folder.path / METRICS
+    with writing(folder.path):
+        committed = "".join(f"{line}\n" for line in journal.lines()).encode()
+        written = metrics.read_bytes() if metrics.exists() else b""
+        # What was logged after the last loop is in the file alone.
+        if not (metrics.exists() and written.startswith(committed) and written[-1:] in b"\n"):
+            folder.rewrite_metrics()
+        checkpoints = journal.checkpoints()
+        if not any(point.round for point in checkpoints.values()) or folder.has_model_of_last_commit():
+            return
+        last = checkpoints[max(checkpoints)]
+        if model := model_in(journal.states(last)["states"]):
+            folder.save_model(model, interim=True)
+            logger.info("%s holds the model of round %d, the last to be committed", MODEL, last.round)
+
+
+def main() -> None:
+    """`end_stopped_run` as a process. It is passed an open file with the arguments, and leaves the answer there."""
+    terminal.show_log()
+    with os.fdopen(int(sys.argv[-1]), "r+") as file:
+        request = json.load(file)
+        try:
+            left_out = end_stopped_run(Path(request.pop("path")), **request)
+        except CoveyError as error:
+            logger.error("%s: %s", NOT_ENDED, error)
+            sys.exit(os.EX_TEMPFAIL if isinstance(error, files.DiskError | files.InUse) else 1)
+        file.seek(0)
+        file.truncate()
+        json.dump([client._asdict() for client in left_out], file)

@@ -53,6 +53,40 @@ def test_a_template_learns_its_sample(covey, template):
     assert min(line["accuracy"] for line in rounds[10:]) > 0.9  # the commonest class gives 0.63 at most
 
 
+@pytest.mark.parametrize("template", ["sklearn", "xgboost"])
+def test_a_template_learns_from_a_category_and_nothing_from_an_id(covey, template):
+    rng = np.random.default_rng(0)
+    ill = np.arange(1500) >= 1350
+    for name, smokes in (("noise", rng.random(1500) < 0.5), ("signal", ill)):
+        rows = (f"{7000 + n},{rng.normal(60, 9):.1f},{['no', 'yes'][int(smokes[n])]},{ill[n]}\n" for n in range(1500))
+        covey.write(f"{name}.csv", "serial,age,smoker,target\n" + "".join(rows))
+        flags = ["--clients", 3, "--workers", 0, "--set", f"data={name}.csv", "--set", "rounds=5"]
+        covey("run", TEMPLATES / template, *flags, "--out", name)
+    noise, signal = (
+        json.loads((covey.folder / name / "metrics.jsonl").read_text().splitlines()[-1]) for name in ("noise", "signal")
+    )
+    assert noise["majority_share"] == pytest.approx(0.9, abs=0.04)
+    assert (noise["accuracy"], noise["auc"]) == pytest.approx((noise["majority_share"], 0.5), abs=0.15)
+    assert (signal["accuracy"], signal["auc"]) == (1, 1)
+
+
+def test_a_table_that_changes_on_a_node_stops_the_run(covey, nodes):
+    """The last task of round 1 takes a row from the northern table."""
+    table = nodes.covey.folder / "north.csv"
+    before, app = table.read_bytes(), new(covey, "sklearn") / "app.py"
+    shorter = b"".join(before.splitlines(keepends=True)[:-1])
+    edit = f"""
+    if client.name == "north":
+        open({str(table)!r}, "wb").write({shorter!r})
+    return tables.count_predictions("""
+    app.write_text(app.read_text().replace("\n    return tables.count_predictions(", edit))
+    try:
+        done = covey("run", app, "--clients", 2, "--set", "target=kind", env=nodes.env, status=1)
+    finally:
+        table.write_bytes(before)
+    assert "(north) has a table that has changed since the run began" in done.stderr
+
+
 def test_sklearn_on_nodes_leaves_all_that_new_rows_need(covey, nodes, wines):
     out, rounds = run(covey, "sklearn", "--clients", 2, "--set", "target=Kind", env=nodes.env)
     schema, model, unseen = (
@@ -124,5 +158,7 @@ def test_pandas_gives_the_pooled_statistics_of_its_sample_securely(covey):
 
 def test_pandas_gives_the_pooled_statistics_of_two_nodes(covey, nodes, wines):
     out, [logged] = run(covey, "pandas", "--clients", 2, env=nodes.env)
-    check_statistics(logged, wines[0].drop(columns="kind"))
+    kinds = {f"kind={kind}": (wines[0]["kind"] == kind).astype(float) for kind in wines[0]["kind"]}
+    check_statistics(logged, wines[0].drop(columns="kind").assign(**kinds))
+    assert logged["summary"]["kind=barolo"]["50%"] == 0
     assert "\nalcohol,140,0," in (out / "summary.csv").read_text()

@@ -99,6 +99,13 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path_factory, rows, dat
         ("land,2023,2024\nx,1,5\n", {}, {"land": ["x"], "2023": [1], "2024": [5]}),
         ("a,b\n,-\n---,---\n0,0\n", {}, {"a": [0], "b": [0]}),
         ("a,b,b\n1,2,3\n", {"columns": ["a"]}, {"a": [1]}),
+        ('"","a"\n"Fiat 128",5\n"Volvo",6\n', {}, {"a": [5, 6]}),
+        ('"","a","b"\n"7",5,1\n"7.1",6,1\n', {}, {"a": [5, 6], "b": [1, 1]}),
+        ('"a"\t"b"\n"Fiat"\t5\t1\n"Volvo"\t6\t2\n', {}, {"a": [5, 6], "b": [1, 2]}),
+        ("a,b\n-999.0,99\n99,n.d.\n", {"missing": [-999, "A:99", "n.d."]}, {"a": [None, None], "b": [99, None]}),
+        ("a,b\nYes,1\nno,1\n,1\nrare,1\n", {"columns": ["A=yes"]}, {"A=yes": [1, 0, None, 0]}),
+        ("a,b\n1.0,1\n2,1\n", {"columns": ["a=1", "a"]}, {"a=1": [1, 0], "a": [1, 2]}),
+        ("a\n1\n2\n3\nV45\nE849\nPC 17\n", {}, {"a": ["1", "2", "3", "V45", "E849", "PC 17"]}),
     ],
 )
 def test_what_can_be_read_one_way_is(read, content, options, expected):
@@ -118,6 +125,8 @@ def test_what_can_be_read_one_way_is(read, content, options, expected):
         ('a,b\n1,"765\n3,4\n', "line 2 has a quote that does not close"),
         ("a, A\n1,2\n", "more than one column 'a'"),
         ("a,,c\n1,765,3\n", "line 2 has a value in column 2"),
+        (",b,c\n76.5,1,3\n80.1,2,4\n", "line 2 has a value in column 1"),
+        ("name,weight\nann,765,5\nbob,80,2\n", "line 2 has (more cells|numbers)"),
         ("765,2.5,x\n3,4.5,y\n", "line 1 has numbers where the header should be"),
         ("a,b,c\nx,1,2\ny,3,4\nz,5,6\nYhteensä,9,12\n", "line 5 holds the sums"),
         ("a,b\ncafé,1\n".encode("cp1252"), "line 2 is not UTF-8"),
@@ -204,7 +213,12 @@ def test_sites_agree_on_columns_classes_and_scaling(agree, caplog):
     x = np.concatenate([train[0] for train, _ in examples])
     known = x[x[:, 0] != 0, 0]
     assert (known.mean(), known.std(ddof=1), abs(x[:, 1]).max()) == pytest.approx((0, 1, 0))
-    for warning in ("are left out: 1 at a", "no rows are held by c", "'extra' is left out", "text are left out: who"):
+    for warning in (
+        "are left out: 1 at a",
+        "no rows are held by c",
+        "'extra' is left out",
+        "category are left out: who",
+    ):
         assert warning in caplog.text
 
 

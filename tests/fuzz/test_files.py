@@ -116,6 +116,10 @@ def test_a_table_is_read_or_refused(tmp_path, form):
     frame, saved = pandas.DataFrame({"Age": [1.5, None, 3], "label": ["a", "1", "b"], "n": [1, 2, 3]}), io.BytesIO()
     getattr(frame, {"xlsx": "to_excel"}.get(form, f"to_{form}"))(saved)
     untidy = b'sep=;\nA title\n\nage;label;2020;2021\n"1.234,5";a;1;2\nNA;"b\nc";3;4\nTotal;;4;6\n* a note\n'
-    parse = in_file(tmp_path / "table", lambda path: (read_table(path), read_table(path, labels=["label"])))
-    valid = [saved.getvalue(), *[untidy] * (form == "csv")]
+    parse = in_file(
+        tmp_path / "table",
+        lambda path: (read_table(path), read_table(path, labels=["label"], columns=["label=a"], missing=[3])),
+    )
+    from_r = b'"age"\t"label"\n"x"\t1\t"a"\n"y"\t2\t"V45"\n'
+    valid = [saved.getvalue(), *[untidy, from_r] * (form == "csv")]
     fuzz(parse, valid, within_zip if form == "xlsx" else damaged, count=10 if form == "xlsx" else 40)

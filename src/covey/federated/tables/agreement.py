@@ -2,22 +2,38 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from covey.core.errors import UsageError, sample
+from covey.federated.tables.cells import tidy
 from covey.federated.tables.errors import TableError
-from covey.federated.tables.shares import OWN, SAMPLE, Order, Share
+from covey.federated.tables.grid import MAX_CELLS
+from covey.federated.tables.kinds import MAX_LEVELS, ColumnKind
+from covey.federated.tables.reading import indicator
+from covey.federated.tables.shares import OWN, SAMPLE, Share
+from covey.federated.tables.survey import Order
 
 logger = logging.getLogger("covey")
 
 MAX_CLASSES = 100
+MAX_EXPANDED_CELLS = 10 * MAX_CELLS
+
+_TO_USE = "To use one, name it with --set columns= or categories="
+_LEFT_OUT = {
+    ColumnKind.ID: "columns that look like ids are left out: {}. " + _TO_USE,
+    ColumnKind.CODE: "columns that look like codes are left out: {}. " + _TO_USE,
+    ColumnKind.DATE: "columns of dates are left out: {}",
+    ColumnKind.TEXT: "columns of text with too many different values for a category are left out: {}",
+    ColumnKind.CATEGORY: "columns of text whose values repeat too seldom for a category are left out: {}",
+}
 
 Surveys: TypeAlias = Mapping[str, Mapping[str, Any]]  # by the client's name
 
 
 def survey(share: Share, order: Order) -> dict[str, Any]:
-    """All that leaves a site here: the names and kinds of its columns, its classes, and counts of its rows."""
+    """All that leaves a site here: its columns' names, kinds and common levels, its classes, and counts of rows."""
     frame, target = share.frame, order.target
     labelled = frame.dropna(subset=target) if target else frame
     classes = sorted(set(labelled[target])) if target else []
@@ -27,22 +43,22 @@ def survey(share: Share, order: Order) -> dict[str, Any]:
             f"the target {target!r} has {len(classes):,} different values in {len(labelled):,} rows, too many for "
             "classes; name the column of classes with --set target=NAME"
         )
-    kinds = {
-        name: "empty" if column.isna().all() else "numbers" if column.dtype == float else "text"
-        for name, column in labelled.items()
-        if name not in (target, order.site)
-    }
     counts = {"rows": len(labelled), "unlabelled": len(frame) - len(labelled)}
-    return {"kinds": kinds, "classes": classes, "note": share.note, **counts}
+    return {**share.profile._asdict(), "classes": classes, "note": share.note, "is_random": share.is_random, **counts}
+
+
+def raise_problems(surveys: Surveys, source: str) -> None:
+    """Stop the run if a site could not read its table."""
+    if problems := _grouped(surveys, "problem"):
+        raise UsageError("\n".join(_attributed(problems, source)[:10]))
 
 
 def settle(surveys: Surveys, order: Order) -> dict[str, Any]:
+    """The schema, as far as the surveys give it."""
     source = _source(surveys, order)
-    if problems := _grouped(surveys, "problem"):
-        told = [f"{sample(names)}: {text}" if source == OWN else text for text, names in problems.items()]
-        raise UsageError("\n".join(told[:10]))
-    for note, names in _grouped(surveys, "note").items():
-        logger.warning("%s", f"{sample(names)}: {note}" if source == OWN else note)
+    raise_problems(surveys, source)
+    for note in _attributed(_grouped(surveys, "note"), source):
+        logger.warning("%s", note)
     if unlabelled := [f"{own['unlabelled']:,} at {name}" for name, own in surveys.items() if own["unlabelled"]]:
         logger.warning("rows with nothing in the column %r are left out: %s", order.target, sample(unlabelled))
     holders = {name: own for name, own in surveys.items() if own["rows"]}
@@ -50,8 +66,12 @@ def settle(surveys: Surveys, order: Order) -> dict[str, Any]:
         raise UsageError("no client has any rows" + (f" with a value in {order.target!r}" if unlabelled else ""))
     if idle := [name for name in surveys if name not in holders]:
         logger.warning("no rows are held by %s", sample(idle))
+    columns, categories = _columns(holders, order, source)
     return {
-        "columns": _columns(holders, order),
+        "columns": columns,
+        "categories": categories,
+        "missing": list(order.missing),
+        "sites": list(surveys),
         "target": order.target,
         "classes": _classes(holders, order.target) if order.target else [],
         "rows": {name: own["rows"] for name, own in holders.items()},
@@ -74,31 +94,100 @@ def _source(surveys: Surveys, order: Order) -> str:
     return next(iter(sources))
 
 
-def _columns(holders: Surveys, order: Order) -> list[str]:
-    agreed, texts = [], []
+def _columns(holders: Surveys, order: Order, source: str) -> tuple[list[str], dict[str, list[str]]]:
+    """The columns that tasks get, in which a category has one for each level; and the categories' levels."""
     everywhere = sorted({column for own in holders.values() for column in own["kinds"]})
+    _check_names(order, everywhere)
+    agreed: list[str] = []
+    categories: dict[str, list[str]] = {}
+    left_out: dict[ColumnKind, list[str]] = {}
     for column in [name for name in order.columns if name in everywhere] or everywhere:
-        kinds = _grouped({name: {"kind": own["kinds"].get(column, "absent")} for name, own in holders.items()}, "kind")
-        if "text" in kinds and ("numbers" in kinds or order.columns):
-            raise UsageError(
-                f"the column {column!r} has text, not numbers, at {sample(kinds['text'])}; write it as plain numbers, "
-                "or name the columns to use with --set columns=A,B"
-            )
-        if "text" in kinds:
-            texts.append(column)
-        elif "absent" in kinds:
-            logger.warning("the column %r is left out, since %s lacks it", column, sample(kinds["absent"]))
-        elif "numbers" not in kinds:
-            logger.warning("the column %r is left out, since it is empty", column)
-        else:
+        kind, levels = _settle_column(holders, column, order)
+        if kind is ColumnKind.NUMBERS:
             agreed.append(column)
-            if "empty" in kinds:
-                logger.warning("the column %r is empty at %s", column, sample(kinds["empty"]))
-    if texts:
-        logger.warning("columns of text are left out: %s", sample(texts, 20))
+        elif levels:
+            categories[column] = [level for level in levels if indicator(column, level) not in everywhere]
+            agreed += (indicator(column, level) for level in categories[column])
+        elif kind in _LEFT_OUT:
+            left_out.setdefault(kind, []).append(column)
+    _raise_objections(holders, [*agreed, *filter(None, [order.target])], source)
+    for kind, columns in left_out.items():
+        told = _LEFT_OUT[kind].format(sample(columns, 20))
+        if {*columns} & {*order.columns, *order.categories}:
+            raise UsageError(f"{told}. Do not ask for them, or write them as numbers or as fewer categories")
+        logger.warning("%s", told)
     if not agreed:
-        raise UsageError("the tables have no column of numbers in common; give their columns the same names")
-    return agreed
+        raise UsageError("the tables have no column of numbers or categories in common that can be used")
+    if max(own["rows"] for own in holders.values()) * len(agreed) > MAX_EXPANDED_CELLS:
+        raise UsageError(
+            f"with a column for each level of {sample(list(categories))}, a site's table would have over "
+            f"{MAX_EXPANDED_CELLS:,} cells; leave some out with --set exclude=A,B"
+        )
+    return agreed, categories
+
+
+def _check_names(order: Order, everywhere: list[str]) -> None:
+    """A misspelt name would leave a column in, or a code uncaught."""
+    coded = [tidy(entry.rpartition(":")[0]) for entry in order.missing if ":" in entry]
+    options = {"exclude": order.exclude, "categories": order.categories, "unchecked": order.unchecked, "missing": coded}
+    for option, names in options.items():
+        if unknown := [name for name in names if name not in (*everywhere, order.target, order.site)]:
+            raise UsageError(f"{option}= names {unknown[0]!r}, which is none of the columns: {sample(everywhere, 20)}")
+
+
+def _settle_column(holders: Surveys, column: str, order: Order) -> tuple[ColumnKind | None, list[str]]:
+    """What a column is over all sites, and its levels if it is a category. None if a warning has left it out."""
+    kinds = _grouped({name: {"kind": own["kinds"].get(column, "absent")} for name, own in holders.items()}, "kind")
+    if column in order.exclude:
+        return ColumnKind.EXCLUDED, []
+    if "absent" in kinds:
+        logger.warning("the column %r is left out, since %s lacks it", column, sample(kinds["absent"]))
+        return None, []
+    # One site's word is enough, since another may have too few rows to tell.
+    for kind in (ColumnKind.ID, ColumnKind.CODE):
+        if kind in kinds:
+            return kind, []
+    if kinds.keys() == {ColumnKind.EMPTY}:
+        logger.warning("the column %r is left out, since it is empty", column)
+        return None, []
+    if ColumnKind.EMPTY in kinds:
+        logger.warning("the column %r is empty at %s", column, sample(kinds[ColumnKind.EMPTY]))
+    held = {name: own["levels"][column] for name, own in holders.items() if column in own.get("levels", ())}
+    levels = sorted({level for own in held.values() for level in own})
+    worded = [name for kind in (ColumnKind.CATEGORY, ColumnKind.TEXT, ColumnKind.DATE) for name in kinds.get(kind, ())]
+    # Grades such as 1, 2 and "3+" are plain numbers at a site that has no "3+".
+    are_grades = any(map(_is_number, levels))
+    if not worded or (ColumnKind.MIXED in kinds and not are_grades):
+        return ColumnKind.NUMBERS, []
+    if ColumnKind.NUMBERS in kinds and not are_grades:
+        raise UsageError(
+            f"the column {column!r} has text, not numbers, at {sample(worded)}; write it alike at every site, "
+            f"or leave it out with --set exclude={column!r}"
+        )
+    if ColumnKind.DATE in kinds:
+        return ColumnKind.DATE, []
+    if ColumnKind.TEXT in kinds or len(levels) > 2 * MAX_LEVELS:
+        return ColumnKind.TEXT, []
+    holding = Counter(level for own in held.values() for level in own)
+    if len(held) > 1 and (apart := [name for name, own in held.items() if all(holding[one] == 1 for one in own)]):
+        logger.warning(
+            "the category %r has other levels at %s than elsewhere; check its spelling", column, sample(apart)
+        )
+    return ColumnKind.CATEGORY, levels
+
+
+def _raise_objections(holders: Surveys, columns: list[str], source: str) -> None:
+    told = []
+    for column in columns:
+        found = {name: {"objection": own.get("objections", {}).get(column)} for name, own in holders.items()}
+        told += _attributed(_grouped(found, "objection"), source)
+    if told:
+        raise UsageError("\n".join(told[:10]))
+
+
+def _attributed(groups: Mapping[str, list[str]], source: str) -> list[str]:
+    """Each text, with the sites that said it unless they all read one file."""
+    return [f"{sample(names)}: {text}" if source == OWN else text for text, names in groups.items()]
 
 
 def _classes(holders: Surveys, target: str) -> list[str]:

@@ -1,15 +1,21 @@
 """Reading a column's cells as numbers, text or labels, and refusing those that could be read in two ways."""
 
+import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from covey.core.arrays import Array
 from covey.federated.tables.cells import MISSING, MISSING_AMONG_NUMBERS, Cell, label, marks, number, tidy
-from covey.federated.tables.errors import TableError
+from covey.federated.tables.errors import MixedColumn, TableError
 from covey.federated.tables.grid import Grid
 
 _TRUTHS = {"false": 0.0, "true": 1.0}
+# Such as "PC 17599", "V45" and "85123A", but not "12 kg" or "<0.5".
+_CODE = re.compile(r"[A-Z][^a-z]*\d[^a-z]*|[A-Za-z]+[-_/ ]?\d{3,}\w*|\d{4,}-?[A-Z]{1,2}\d*")
+_FEWEST_CODES = 3
+_MOST_GRADES = 12
+_FEWEST_OF_A_GRADE = 5
 
 
 class Column:
@@ -42,12 +48,31 @@ class Column:
             return self._parsed(decimal, usual)
         if not self._numbers and all(self._words[cell] in _TRUTHS for cell in self._strays):
             return np.array([_TRUTHS.get(self._words[cell], np.nan) for cell in self._cells])
-        if sum(cell in self._numbers for cell in self._cells) >= sum(cell in self._strays for cell in self._cells):
+        strays = [cell for cell in self._cells if cell in self._strays]
+        is_mostly_numbers = sum(cell in self._numbers for cell in self._cells) >= len(strays)
+        if is_mostly_numbers and not self._holds_codes() and not self._holds_grades(len(strays)):
             raise self._error(
                 self._strays.__contains__,
-                "has text among numbers; correct or empty that cell, or name the columns that you need with columns=",
+                "has text among numbers; correct or empty that cell, declare its text with missing=, "
+                "or name the columns that you need with columns=",
+                MixedColumn,
             )
+        return self.texts()
+
+    def texts(self) -> list[str | None]:
+        """The cells as they are written."""
         return [None if self._words.get(cell) in MISSING else str(cell) for cell in self._cells]
+
+    def _holds_codes(self) -> bool:
+        """Whether its numbers are codes that happen to have no letter, as tickets and diagnoses do."""
+        codes = sum(bool(_CODE.fullmatch(str(cell))) for cell in self._strays)
+        return codes >= max(_FEWEST_CODES, len(self._strays) / 2)
+
+    def _holds_grades(self, stray_rows: int) -> bool:
+        """Whether it has a few values, such as 0, 1, 2 and "3+", and its text is too common to be a slip."""
+        are_whole = all(label(cell).isdecimal() for cell in self._numbers)
+        is_short = len(self._numbers) + len(self._strays) <= _MOST_GRADES
+        return are_whole and is_short and stray_rows >= _FEWEST_OF_A_GRADE
 
     def _parsed(self, decimal: str | None, usual: str | None) -> Array:
         proven = self.proven_marks
@@ -76,6 +101,6 @@ class Column:
     def _is_ambiguous(self, cell: Cell) -> bool:
         return isinstance(cell, str) and cell in self._numbers and ("." in cell or "," in cell)
 
-    def _error(self, is_wrong: Callable[[Cell], bool], problem: str) -> TableError:
+    def _error(self, is_wrong: Callable[[Cell], bool], problem: str, kind: type[TableError] = TableError) -> TableError:
         line, cell = next(pair for pair in zip(self._grid.lines, self._cells, strict=True) if is_wrong(pair[1]))
-        return TableError(f"{self._grid.origin.at(line, self._name)} {problem}", cell)
+        return kind(f"{self._grid.origin.at(line, self._name)} {problem}", cell)

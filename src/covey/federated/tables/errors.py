@@ -14,6 +14,10 @@ class TableError(UsageError):
         self.reason = reason
 
 
+class MixedColumn(TableError):
+    """A column of numbers has some text. Other sites' tables may yet show that it is a column of codes."""
+
+
 def library(module: str) -> Any:
     try:
         return importlib.import_module(module)

@@ -16,7 +16,7 @@ from covey.core.errors import sample
 from covey.federated.tables.cells import Cell, cell_of, marks, tidy
 from covey.federated.tables.errors import TableError, library
 from covey.federated.tables.grid import MAX_BYTES, Grid, Origin, Row
-from covey.federated.tables.outline import find_table
+from covey.federated.tables.outline import are_row_names, find_table
 
 _SAVE = "save it as CSV UTF-8, .xlsx or Parquet"
 _UNREAD = {
@@ -79,7 +79,18 @@ def _text(content: bytes, path: Path) -> Grid:
                 f"{csv.field_size_limit():,} characters; mend that cell"
             ) from None
 
-    return find_table(origin, _filled(origin, records()))
+    rows = _filled(origin, records())
+    if re.match(r'"[^\n]*\n"', text) and _lacks_first_name(rows):
+        rows[0].cells.insert(0, "")
+    return find_table(origin, rows)
+
+
+def _lacks_first_name(rows: list[Row]) -> bool:
+    """R's `write.table` quotes its header and its row names, and gives the header no cell for those."""
+    header, body = rows[:1], rows[1:]
+    if not body or any(len(row.cells) != len(header[0].cells) + 1 or row.cells[-1] == "" for row in body):
+        return False
+    return are_row_names([row.cells[0] for row in body])
 
 
 def _reader(text: str, delimiter: str, strict: bool) -> Any:

@@ -30,7 +30,7 @@ def find_table(origin: Origin, rows: list[Row]) -> Grid:
     lines = [row.line for row in body]
     for at in sorted(set(range(width)) - set(named)):
         cells = [row.cells[at] for row in body]
-        if not (at == 0 and _numbers_rows(cells)) and (used := _used(Row(0, cells))):
+        if not (at == 0 and are_row_names(cells)) and (used := _used(Row(0, cells))):
             raise TableError(
                 f"{origin.at(lines[used[0]])} has a value in column {at + 1}, which the header in {origin.unit} "
                 f"{header.line} does not name; name that column, or delete it"
@@ -111,9 +111,14 @@ def _check_row(origin: Origin, row: Row, width: int) -> None:
         raise TableError(f"{origin.at(row.line)} is a total among the data; delete all such rows")
 
 
-def _numbers_rows(cells: Sequence[Cell]) -> bool:
-    """pandas and R write a first column of row numbers, and give it no name."""
-    return len(set(cells)) == len(cells) and all(str(cell).isdecimal() for cell in cells)
+def are_row_names(cells: Sequence[Cell]) -> bool:
+    """pandas and R write a first column of row numbers or names, and give it no name. Measurements are neither."""
+    numbers = [cell for cell in cells if marks(cell)]
+    is_measured = len(numbers) == len(cells) and not all(str(cell).isdecimal() for cell in numbers)
+    # R numbers the copies of row 7 as 7.1, 7.2 and so on.
+    whole = set(map(str, cells)) if is_measured else set()
+    are_copies = all(str(cell).partition(".")[0] in whole for cell in numbers) if is_measured else True
+    return len(set(cells)) == len(cells) and "" not in cells and are_copies
 
 
 def _used(row: Row) -> list[int]:

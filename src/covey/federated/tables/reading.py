@@ -2,21 +2,23 @@
 
 import logging
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from covey.core import places
+from covey.core.arrays import Array
 from covey.core.errors import sample
-from covey.federated.tables.cells import tidy
+from covey.federated.tables import codes
+from covey.federated.tables.cells import label, tidy
 from covey.federated.tables.columns import Column
-from covey.federated.tables.errors import TableError, library
+from covey.federated.tables.errors import MixedColumn, TableError, library
 from covey.federated.tables.formats import open_grid
 from covey.federated.tables.grid import Grid
 
 if TYPE_CHECKING:
-    from pandas import DataFrame
+    from pandas import DataFrame, Series
 
 logger = logging.getLogger("covey")
 
@@ -28,6 +30,7 @@ def read_table(
     labels: Iterable[str] = (),
     decimal: str | None = None,
     sheet: str | None = None,
+    missing: Iterable[str | float] = (),
 ) -> "DataFrame":
     """Read a CSV, TSV, Excel or Parquet file as people save them, or raise a `ValueError` that names the cause.
 
@@ -35,22 +38,60 @@ def read_table(
 
     Args:
         path: The file. Its content decides how it is read, whatever its extension.
-        columns: Read only these, in this order, and then any other `labels`.
+        columns: Read only these, in this order, and then any other `labels`. "smoker=yes" gives 1 where the column
+            "smoker" holds "yes", and 0 where it holds anything else.
         labels: Columns of classes or names. They come as text in one spelling: " Yes" as "yes", and 1.0 as "1".
         decimal: "." or ",", for a file that leaves it in doubt.
         sheet: For a workbook that has several.
+        missing: Codes that stand for a missing value: -999 for every column, or "age:99" for one.
     """
     labels = names_in(labels)
     grid = open_grid(places.expanded(path), sheet)
     spelt = {tidy(name): name for name in [*(grid.names if columns is None else names_in(columns)), *labels]}
-    frame = frame_of(grid, list(spelt), set(map(tidy, labels)), decimal)
+    categories = _categories_among(spelt, grid)
+    sources = {indicator(name, level): name for name, levels in categories.items() for level in levels}
+    names = list(dict.fromkeys(sources.get(name, name) for name in spelt))
+    as_labels = {*map(tidy, labels), *(categories.keys() - spelt.keys())}
+    frame = frame_of(grid, names, as_labels, decimal, names_in(missing))
     if grid.skipped:
         logger.warning("%s", skipped_note(grid))
-    return frame.rename(columns=spelt)
+    return with_indicators(frame, categories)[list(spelt)].rename(columns=spelt)
 
 
-def names_in(given: Iterable[str]) -> list[str]:
-    return [given] if isinstance(given, str) else list(given)
+def names_in(given: Iterable[str | float]) -> list[str]:
+    return [str(given)] if isinstance(given, str | int | float) else list(map(str, given))
+
+
+def indicator(category: str, level: str) -> str:
+    """The name of the column that says whether a row has this level."""
+    return f"{category}={level}"
+
+
+def with_indicators(frame: "DataFrame", categories: Mapping[str, Sequence[str]]) -> "DataFrame":
+    """Add a column of 0 and 1 for each level. A row with another level has 0 in all, and an empty cell has NaN."""
+    if not categories:
+        return frame
+    added: dict[str, Array] = {}
+    for name, levels in categories.items():
+        added |= dict(zip((indicator(name, level) for level in levels), _one_hot(frame[name], levels), strict=True))
+    pandas = library("pandas")
+    return pandas.concat([frame, pandas.DataFrame(added, frame.index)], axis=1)
+
+
+def _one_hot(column: "Series", levels: Sequence[str]) -> list[Array]:
+    places, values = column.factorize()  # an empty cell has the place -1, which picks the NaN below
+    spelt = [label(value) for value in values]
+    return [np.array([*(one == level for one in spelt), np.nan])[places] for level in map(label, levels)]
+
+
+def _categories_among(names: Iterable[str], grid: Grid) -> dict[str, list[str]]:
+    """The levels that names such as "smoker=yes" ask for, by their column."""
+    categories: dict[str, list[str]] = {}
+    for name in (name for name in names if name not in grid.names):
+        if fitting := [column for column in grid.names if name.startswith(indicator(column, ""))]:
+            column = max(fitting, key=len)
+            categories.setdefault(column, []).append(name.removeprefix(indicator(column, "")))
+    return categories
 
 
 def skipped_note(grid: Grid) -> str:
@@ -58,16 +99,30 @@ def skipped_note(grid: Grid) -> str:
     return f"{grid.origin.name}: left out as a total or a note below the table: {grid.origin.unit} {lines}"
 
 
-def frame_of(grid: Grid, names: Sequence[str], labels: Collection[str], decimal: str | None) -> "DataFrame":
+def frame_of(
+    grid: Grid,
+    names: Sequence[str],
+    labels: Collection[str],
+    decimal: str | None,
+    missing: Sequence[str],
+    mixed: dict[str, str] | None = None,
+) -> "DataFrame":
+    """With `mixed`, a column that has text among numbers is read as text, and the objection to it is put there."""
     pandas = library("pandas")
     if decimal not in (None, ".", ","):
         raise TableError(f"decimal= takes a point or a comma, not {decimal!r}")
-    columns = {name: Column(grid, name, grid.columns[_position(grid, name)]) for name in names}
+    cells = {name: codes.emptied(grid.columns[_position(grid, name)], codes.declared(missing, name)) for name in names}
+    columns = {name: Column(grid, name, cells[name]) for name in names}
     proven = {mark for name, column in columns.items() if name not in labels for mark in column.proven_marks}
     read = {}
     for name, column in columns.items():
         usual = _usual_mark(grid, name, proven)
-        values = column.labels() if name in labels else column.values(decimal, usual)
+        try:
+            values = column.labels() if name in labels else column.values(decimal, usual)
+        except MixedColumn as error:
+            if mixed is None:
+                raise
+            mixed[name], values = error.reason, column.texts()
         read[name] = pandas.Series(values, dtype=object if isinstance(values, list) else np.float64)
     _refuse_sums(grid, [column.to_numpy() for column in read.values() if column.dtype == np.float64])
     return pandas.DataFrame(read)

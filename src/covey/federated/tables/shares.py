@@ -1,7 +1,7 @@
 """Which rows are a client's: its own file, or its share of one file or of the sample."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -12,9 +12,11 @@ from covey.core.arrays import Array
 from covey.federated import partition
 from covey.federated.client import Client
 from covey.federated.tables.errors import TableError
+from covey.federated.tables.fingerprints import digest_of
 from covey.federated.tables.formats import grid_of_frame, open_grid
 from covey.federated.tables.grid import Grid
 from covey.federated.tables.reading import frame_of, skipped_note
+from covey.federated.tables.survey import Order, Profile, profile_of
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -25,25 +27,14 @@ OWN, SPLIT, SAMPLE = "own", "split", "sample"
 SITE = "site"  # the one name of a site column that a table need not have
 
 
-@dataclass(frozen=True)
-class Order:
-    """What the server function has asked for. Names are tidy."""
-
-    data: str | None
-    target: str | None
-    columns: tuple[str, ...]
-    site: str | None
-    decimal: str | None
-    sheet: str | None
-
-    @classmethod
-    def of(cls, sent: Mapping[str, Any]) -> "Order":
-        return cls(**{**sent, "columns": tuple(sent["columns"])})
-
-
 class Share(NamedTuple):
+    """A client's rows. All but `frame` is about the whole file, of which they may be a part."""
+
     frame: "DataFrame"
     note: str | None
+    profile: Profile
+    digest: bytes
+    is_random: bool  # the rows were dealt out by chance, so the clients cannot differ in their units
 
 
 def source_of(client: Client, order: Order) -> str:
@@ -69,7 +60,7 @@ def _version(data: str | None) -> tuple[object, ...]:
         status = places.expanded(data or "").stat()
     except OSError:
         return ()
-    return (status.st_ino, status.st_mtime_ns, status.st_size) if data else ()
+    return (status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size) if data else ()
 
 
 @lru_cache(maxsize=64)
@@ -85,13 +76,18 @@ def _load(
         else:
             raise TableError("no table was given; start each node with --config data=FILE, or run with --set data=FILE")
         site = order.site if count and (order.site != SITE or SITE in grid.names) else None
-        labels = [name for name in (order.target, site) if name]
-        names = order.columns or [name for name in grid.names if name != order.site]
-        frame = frame_of(grid, list(dict.fromkeys([*names, *labels])), labels, order.decimal)
+        roles = [name for name in (order.target, site) if name]
+        names = [name for name in order.columns or grid.names if name not in (*order.exclude, order.site, order.target)]
+        mixed: dict[str, str] = {}
+        frame = frame_of(
+            grid, [*dict.fromkeys(names + roles)], [*roles, *order.categories], order.decimal, order.missing, mixed
+        )
         rows = None if count is None else _by_site(grid, frame[site], count) if site else _at_random(len(frame), count)
     except TableError as error:
         return TableError(error.reason)  # without the traceback, which would keep every cell alive
-    return Share(frame, skipped_note(grid) if grid.skipped else None), rows
+    profile = profile_of(grid, frame, names, mixed, order)
+    note = skipped_note(grid) if grid.skipped else None
+    return Share(frame, note, profile, digest_of(frame), is_random=bool(count and not site)), rows
 
 
 def _by_site(grid: Grid, sites: Any, count: int) -> Sequence[Array]:

@@ -2,40 +2,52 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from covey.core.arrays import Array
+from covey.core.errors import UsageError
 from covey.federated.aggregate.collect import Collect
+from covey.federated.aggregate.sums import Sum
 from covey.federated.analytics.queries import describe
 from covey.federated.app import App
 from covey.federated.client import Client, Result
+from covey.federated.intake import OpenFleet
 from covey.federated.run import Run
-from covey.federated.tables.agreement import settle, survey
+from covey.federated.secure.options import FEWEST
+from covey.federated.strategies.strategy import cohort_size
+from covey.federated.tables import fingerprints, scores, units
+from covey.federated.tables.agreement import Surveys, raise_problems, settle, survey
 from covey.federated.tables.cells import tidy
 from covey.federated.tables.errors import TableError
-from covey.federated.tables.reading import names_in
-from covey.federated.tables.shares import SITE, Order, Sample, share_of, source_of
+from covey.federated.tables.reading import indicator, names_in, with_indicators
+from covey.federated.tables.shares import OWN, SAMPLE, SITE, Sample, share_of, source_of
+from covey.federated.tables.survey import Order
+from covey.federated.tally import RoundFailed
 from covey.federated.task import Call
-from covey.federated.vetting import Refused
+from covey.federated.vetting import Refused, StopRun
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_SAVED = ("columns", "target", "classes", "mean", "scale")
+_SAVED = ("columns", "categories", "missing", "target", "classes", "mean", "scale")
 _FEWEST_TO_HIDE = 3  # of two, each learns the other's sums from the total
 
 
 class Tables:
-    """Make it beside the app, to which it adds two tasks. `sample` gives a DataFrame for a run without data."""
+    """Make it beside the app, to which it adds its tasks. `sample` gives a DataFrame for a run without data."""
 
     def __init__(self, app: App, *, sample: Sample | None = None) -> None:
         self._sample = sample
         app.task(self._survey_table)
         app.task(self._training_rows)
+        app.task(self._table_centres)
+        app.task(self._table_magnitudes)
 
     def agree(
         self,
@@ -47,6 +59,12 @@ class Tables:
         site: str | None = SITE,
         decimal: str | None = None,
         sheet: str | None = None,
+        exclude: Iterable[str] | None = None,
+        categories: Iterable[str] | None = None,
+        missing: Iterable[str | float] | None = None,
+        unchecked: Iterable[str] | None = None,
+        min_clients: int | None = None,
+        deadline: float | None = None,
     ) -> dict[str, Any]:
         """Ask the clients what they hold, and return the schema that tasks need. It is saved as `schema.json`.
 
@@ -54,16 +72,43 @@ class Tables:
             run: The server function's run.
             data: One file to split, for clients that have no `data` in their config.
             target: The column of classes. With it, the schema also has each column's `mean` and `scale`.
-            columns: Those to use. By default, every column of numbers that all sites have.
+            columns: Those to use. By default, all numbers and categories that every site has, but no ids or codes.
             site: The column by which `data` is split. With None, or if there is no column "site", it is at random.
             decimal: As for `read_table`. A client's config overrides it for its own file.
             sheet: The same.
+            exclude: Columns to leave out.
+            categories: Columns that are categories, though they look like numbers, codes or ids.
+            missing: Codes that stand for a missing value: -999 for every column, or "age:99" for one.
+            unchecked: Columns in which a number like -999 is real, or whose scale really differs between sites.
+            min_clients: Go on without the other sites if so many answer. By default, all must.
+            deadline: Seconds that a site has for its answer.
         """
-        wanted = tuple(dict.fromkeys(map(tidy, names_in(columns or ()))))
-        order = Order(_given(data), tidy(target or "") or None, wanted, tidy(site or "") or None, decimal, sheet)
-        answers = run.gather(Call("_survey_table", (asdict(order),), {}), aggregate=Collect()).value
-        schema = settle({run.clients[index]: answer.value for index, answer in answers.items()}, order)
+        order = Order(
+            data=os.fspath(data) if data else None,
+            target=tidy(target or "") or None,
+            columns=_tidy_names(columns),
+            site=tidy(site or "") or None,
+            decimal=decimal,
+            sheet=sheet,
+            exclude=_tidy_names(exclude),
+            categories=_tidy_names(categories),
+            missing=tuple(names_in(() if missing is None else missing)),
+            unchecked=_tidy_names(unchecked),
+        )
+        asked = cohort_size(run, {})
+        ask = partial(_survey, run, order, asked if min_clients is None else min_clients, deadline)
+        surveys = ask()
+        schema = settle(surveys, order)
         schema["order"] = asdict(order)
+        schema["secure"] = asked >= _FEWEST_TO_HIDE
+        if schema["secure"] and len(surveys) < FEWEST:
+            raise RoundFailed(f"only {next(iter(surveys))} has answered, and its sums are never sent unmasked")
+        schema["is_open"] = isinstance(run._fleet, OpenFleet)
+        schema["fingerprints"] = fingerprints.in_force(
+            run, schema["order"], _fingerprints(surveys), lambda: _fingerprints(surveys | ask())
+        )
+        if len(schema["rows"]) > 1 and not any(own.get("is_random", True) for own in surveys.values()):
+            _check_units(run, schema, order.unchecked)
         if order.target:
             schema |= _scaling(run, schema)
         saved = {name: schema[name] for name in _SAVED if name in schema}
@@ -73,17 +118,24 @@ class Tables:
     def frame(self, client: Client, schema: Mapping[str, Any]) -> "DataFrame":
         """The client's rows: the agreed columns, and then the target if there is one."""
         order = Order.of(schema["order"])
-        # It may have missed the agreement, or have been restarted since.
+        # A schema that an earlier release left in `run.state` lacks these.
+        schema = {"sites": [client.name], "categories": {}, "fingerprints": {}, **schema}
+        if client.name not in schema["sites"] and not schema["is_open"]:
+            raise Refused("was not there when the sites agreed on their tables, so its own has not been checked")
+        # It may have been restarted since.
         if source_of(client, order) != schema["source"]:
-            raise Refused("does not get its table as the others do; give --config data=FILE to every node or to none")
+            raise StopRun("does not get its table as the others do; give --config data=FILE to every node or to none")
         try:
-            frame = share_of(client, order, self._sample).frame
+            share = share_of(client, order, self._sample)
         except TableError as error:
-            raise Refused(f"cannot use its table: {error.reason}") from None
-        frame = frame.dropna(subset=order.target) if order.target else frame
-        for name in schema["columns"] if len(frame) else ():
-            if name not in frame or frame[name].dtype != float:
-                raise Refused(f"has no column {name!r} of numbers, which the others have agreed on")
+            raise StopRun(f"can no longer use its table: {error.reason}") from None
+        fingerprints.check(client, share.digest, schema["fingerprints"].get(client.name))
+        frame = share.frame.dropna(subset=order.target) if order.target else share.frame
+        if len(frame):
+            lacking = [name for name in _measured(schema) if name not in frame or frame[name].dtype != float]
+            if lacking := lacking + [name for name in schema["categories"] if name not in frame]:
+                raise StopRun(f"has no column {lacking[0]!r} of the kind that the sites have agreed on")
+            frame = with_indicators(frame, schema["categories"])
         return frame.reindex(columns=[*schema["columns"], *filter(None, [order.target])]).reset_index(drop=True)
 
     def examples(
@@ -91,32 +143,78 @@ class Tables:
     ) -> tuple[Array, Array]:
         """The client's training rows, or the fifth that it holds out: features, and indices into the classes.
 
-        Scaled features have mean 0 and deviation 1 over all sites, and 0 where a cell is missing. Others have NaN.
+        Scaled, numbers have mean 0 and deviation 1 over all sites, and a missing cell is 0. Otherwise it is NaN.
+        A category's columns are 0 and 1 either way.
         """
         if not schema["target"]:
             raise Refused("has no examples without a target; name it with agree(run, target=...)")
         frame = _part(self.frame(client, schema), held_out)
         indices = frame[schema["target"]].map({name: index for index, name in enumerate(schema["classes"])})
         if indices.isna().any():
-            raise Refused(f"has a class in the column {schema['target']!r} that was not there when the run began")
+            raise StopRun(f"has a class in the column {schema['target']!r} that was not there when the run began")
         x = frame[schema["columns"]].to_numpy(np.float64)
         return np.nan_to_num((x - schema["mean"]) / schema["scale"]) if scaled else x, indices.to_numpy(np.int64)
+
+    def count_predictions(self, schema: Mapping[str, Any], y: ArrayLike, probabilities: ArrayLike) -> Result:
+        """What a task returns for `score`: counts of its rows, given their classes and each class's probability."""
+        return scores.count(y, probabilities, len(schema["classes"]), len(schema["sites"]) == 1)
+
+    def score(self, run: Run, call: Call, schema: Mapping[str, Any], **options: Any) -> dict[str, float]:
+        """The `accuracy` over all sites' rows, the `majority_share` that guessing gets, and for two classes the `auc`.
+
+        `call` is of a task that returns `count_predictions(...)`. Sites that have their own tables add their counts
+        under secure aggregation. `options` are those of `gather`.
+        """
+        is_alone = len(schema["sites"]) == 1
+        options = {"secure": schema["source"] == OWN and not is_alone, **options}
+        totals = run.gather(
+            call, like=scores.blank_counts(len(schema["classes"]), is_alone), aggregate=Sum(), **options
+        )
+        return scores.of_totals(totals.value, totals.metrics)
 
     def _survey_table(self, client: Client, sent: Mapping[str, Any]) -> Result:
         """A problem is an answer and not a failure, so that the run stops rather than go on without a site."""
         order = Order.of(sent)
+        source = source_of(client, order)
         try:
-            found = survey(share_of(client, order, self._sample), order)
+            share = share_of(client, order, self._sample)
+            found = survey(share, order)
         except TableError as error:
-            found = {"problem": error.reason}
-        return Result({"source": source_of(client, order), **found})
+            return Result({"source": source, "problem": error.reason})
+        # A sample is part of the code.
+        fingerprint = None if source == SAMPLE else fingerprints.fingerprint(client, share.digest)
+        return Result({"source": source, "fingerprint": fingerprint, **found})
+
+    def _table_magnitudes(self, client: Client, schema: Mapping[str, Any], columns: list[str]) -> Result:
+        frame = self.frame(client, schema)
+        found = {name: units.magnitude(frame[name].to_numpy(np.float64)) for name in columns}
+        return Result({name: list(magnitude) for name, magnitude in found.items() if magnitude})
+
+    def _table_centres(self, client: Client, schema: Mapping[str, Any]) -> Result:
+        """A table of one row, for `describe`."""
+        columns = _measured(schema)
+        found = self._table_magnitudes(client, schema, columns).value
+        return Result({name: found.get(name, [np.nan])[:1] for name in columns})
 
     def _training_rows(self, client: Client, schema: Mapping[str, Any]) -> Result:
         return Result(_part(self.frame(client, schema), held_out=False))
 
 
-def _given(data: str | os.PathLike[str] | None) -> str | None:
-    return os.fspath(data) if data else None
+def _tidy_names(given: Iterable[str] | None) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(tidy, names_in(given or ()))))
+
+
+def _survey(run: Run, order: Order, min_clients: int, deadline: float | None) -> dict[str, Any]:
+    """Each site's answer, by its name."""
+    _ = run._asker.secret  # on disk before a simulation's workers key their fingerprints with it
+    call = Call("_survey_table", (asdict(order),), {})
+    answers = run.gather(call, aggregate=Collect(), min_clients=min_clients, deadline=deadline).value
+    return {run.clients[index]: answer.value for index, answer in answers.items()}
+
+
+def _fingerprints(surveys: Surveys) -> fingerprints.Fingerprints:
+    raise_problems(surveys, OWN)
+    return {name: own.get("fingerprint") for name, own in surveys.items()}
 
 
 def _part(frame: "DataFrame", held_out: bool) -> "DataFrame":
@@ -125,18 +223,44 @@ def _part(frame: "DataFrame", held_out: bool) -> "DataFrame":
     return frame.iloc[np.sort(shuffled[:held] if held_out else shuffled[held:])]
 
 
+def _describe(run: Run, schema: Mapping[str, Any], call: Call, columns: list[str]) -> dict[str, dict[str, float]]:
+    """Over all sites that have agreed. One without rows takes part too, so that the protection stays the same."""
+    sites = schema["sites"]
+    return (
+        describe(run, call, columns, clients=sites, min_clients=len(sites), secure=schema["secure"]) if columns else {}
+    )
+
+
+def _measured(schema: Mapping[str, Any]) -> list[str]:
+    """The columns that are not a category's."""
+    indicators = {indicator(name, level) for name, levels in schema["categories"].items() for level in levels}
+    return [name for name in schema["columns"] if name not in indicators]
+
+
+def _check_units(run: Run, schema: Mapping[str, Any], unchecked: Collection[str]) -> None:
+    """Totals show which columns can be in different units at all. Only for those does each site give its magnitude."""
+    columns = [name for name in _measured(schema) if name not in unchecked]
+    centres = _describe(run, schema, Call("_table_centres", (dict(schema),), {}), columns)
+    if not (doubtful := [name for name, own in centres.items() if units.may_differ(name, own)]):
+        return
+    call = Call("_table_magnitudes", (dict(schema), doubtful), {})
+    answers = run.gather(call, clients=schema["sites"], aggregate=Collect()).value
+    by_site = {run.clients[index]: answer.value for index, answer in answers.items()}
+    objections = (
+        units.objection(name, {site: units.Magnitude(*own[name]) for site, own in by_site.items() if name in own})
+        for name in doubtful
+    )
+    if told := list(filter(None, objections)):
+        raise UsageError("\n".join(told[:10]))
+
+
 def _scaling(run: Run, schema: Mapping[str, Any]) -> dict[str, list[float]]:
-    holders = list(schema["rows"])
-    stats = describe(
-        run,
-        Call("_training_rows", (dict(schema),), {}),
-        schema["columns"],
-        clients=holders,
-        min_clients=min(len(holders), _FEWEST_TO_HIDE),
-        secure=len(holders) >= _FEWEST_TO_HIDE,
-    ).values()
-    # A constant column has a deviation of rounding errors, which must not be blown up.
-    return {
-        "mean": [own["mean"] if own["count"] else 0.0 for own in stats],
-        "scale": [own["std"] if own["std"] > 1e-12 * abs(own["mean"]) else 1.0 for own in stats],
-    }
+    """A category's columns stay 0 and 1: scaled, a rare level would outweigh all else."""
+    means, scales = dict.fromkeys(schema["columns"], 0.0), dict.fromkeys(schema["columns"], 1.0)
+    for name, own in _describe(run, schema, Call("_training_rows", (dict(schema),), {}), _measured(schema)).items():
+        if own["count"]:
+            means[name] = own["mean"]
+        # A constant column has a deviation of rounding errors, which must not be blown up.
+        if own["std"] > 1e-12 * abs(own["mean"]):
+            scales[name] = own["std"]
+    return {"mean": list(means.values()), "scale": list(scales.values())}

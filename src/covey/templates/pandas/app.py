@@ -33,15 +33,32 @@ def main(
     run: Run,
     # YOUR DATA GOES HERE, or in --set. A node reads the file of its own `--config data=FILE`.
     data: str | None = None,  # one file to split among simulated clients
-    columns: list[str] | None = None,  # by default every column of numbers
+    columns: list[str] | None = None,  # by default all numbers and categories, but no ids
     site: str | None = "site",  # the column to split by, if there is one
     decimal: str | None = None,
     sheet: str | None = None,
+    exclude: list[str] | None = None,  # columns to leave out
+    categories: list[str] | None = None,  # columns of numbers that stand for categories
+    missing: list[str] | None = None,  # codes for a missing value: -999, or age:99 for one column
+    unchecked: list[str] | None = None,  # columns whose odd values or scales are real
+    min_clients: int | None = None,  # to go on without some sites
 ) -> None:
-    schema = tables.agree(run, data, columns=columns, site=site, decimal=decimal, sheet=sheet)
-    call, names, holders = rows.bind(schema), schema["columns"], list(schema["rows"])
+    schema = tables.agree(
+        run,
+        data,
+        columns=columns,
+        site=site,
+        decimal=decimal,
+        sheet=sheet,
+        exclude=exclude,
+        categories=categories,
+        missing=missing,
+        unchecked=unchecked,
+        min_clients=min_clients,
+    )
+    call, names, sites = rows.bind(schema), schema["columns"], schema["sites"]
     # From three sites on, the server sees only totals. Of two, each could work out the other's part anyway.
-    options = {"clients": holders, "min_clients": len(holders), "secure": len(holders) >= 3}
+    options = {"clients": sites, "min_clients": len(sites), "secure": schema["secure"]}
 
     summary = describe(run, call, names, **options)
     quartiles = quantiles(run, call, names, q=[0.25, 0.5, 0.75], **options)

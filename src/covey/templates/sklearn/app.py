@@ -28,21 +28,40 @@ def main(
     # YOUR DATA GOES HERE, or in --set. A node reads the file of its own `--config data=FILE`.
     data: str | None = None,  # one file to split among simulated clients
     target: str = "target",  # the column of classes
-    columns: list[str] | None = None,  # the features; by default every column of numbers
+    columns: list[str] | None = None,  # the features; by default all numbers and categories, but no ids
     site: str | None = "site",  # the column to split by, if there is one
     decimal: str | None = None,
     sheet: str | None = None,
+    exclude: list[str] | None = None,  # columns to leave out
+    categories: list[str] | None = None,  # columns of numbers that stand for categories
+    missing: list[str] | None = None,  # codes for a missing value: -999, or age:99 for one column
+    unchecked: list[str] | None = None,  # columns whose odd values or scales are real
+    min_clients: int | None = None,  # to go on without some sites
     rounds: int = 20,
     lr: float = 0.02,
 ) -> Arrays:
-    schema = tables.agree(run, data, target=target, columns=columns, site=site, decimal=decimal, sheet=sheet)
+    schema = tables.agree(
+        run,
+        data,
+        target=target,
+        columns=columns,
+        site=site,
+        decimal=decimal,
+        sheet=sheet,
+        exclude=exclude,
+        categories=categories,
+        missing=missing,
+        unchecked=unchecked,
+        min_clients=min_clients,
+    )
 
     def test(round: int, model: Arrays, metrics: dict) -> None:
-        run.log(**run.gather(evaluate.bind(model, schema)).metrics)
+        run.log(**tables.score(run, evaluate.bind(model, schema), schema, min_clients=min_clients))
 
     outputs = len(schema["classes"]) if len(schema["classes"]) > 2 else 1  # two classes share one row of weights
     model = {"coef_": np.zeros((outputs, len(schema["columns"]))), "intercept_": np.zeros(outputs)}
-    return FedAvg().fit(run, train, model, rounds=rounds, args={"schema": schema, "lr": lr}, on_round=test)
+    args = {"schema": schema, "lr": lr}
+    return FedAvg().fit(run, train, model, rounds=rounds, args=args, on_round=test, min_clients=min_clients)
 
 
 @app.task
@@ -60,8 +79,6 @@ def train(client: Client, model: Arrays, schema: dict, lr: float) -> Result:
 @app.task
 def evaluate(client: Client, model: Arrays, schema: dict) -> Result:
     x, y = tables.examples(client, schema, held_out=True)
-    if not len(y):
-        return Result(weight=0)
-    classifier = SGDClassifier()
+    classifier = SGDClassifier(loss="log_loss")
     set_weights(classifier, model)
-    return Result(weight=len(y), metrics={"accuracy": classifier.score(x, y)})
+    return tables.count_predictions(schema, y, classifier.predict_proba(x) if len(y) else [])

@@ -17,7 +17,6 @@ import logging
 from typing import Literal
 
 import ensemble
-import numpy as np
 import xgboost as xgb
 from sklearn.datasets import load_breast_cancer
 
@@ -34,26 +33,47 @@ def main(
     # YOUR DATA GOES HERE, or in --set. A node reads the file of its own `--config data=FILE`.
     data: str | None = None,  # one file to split among simulated clients
     target: str = "target",  # the column of classes
-    columns: list[str] | None = None,  # the features; by default every column of numbers
+    columns: list[str] | None = None,  # the features; by default all numbers and categories, but no ids
     site: str | None = "site",  # the column to split by, if there is one
     decimal: str | None = None,
     sheet: str | None = None,
+    exclude: list[str] | None = None,  # columns to leave out
+    categories: list[str] | None = None,  # columns of numbers that stand for categories
+    missing: list[str] | None = None,  # codes for a missing value: -999, or age:99 for one column
+    unchecked: list[str] | None = None,  # columns whose odd values or scales are real
+    min_clients: int | None = None,  # to go on without some sites
     method: Literal["bagging", "cyclic"] = "bagging",
     rounds: int = 20,
     lr: float = 0.3,
     depth: int = 4,
 ) -> None:
-    schema = tables.agree(run, data, target=target, columns=columns, site=site, decimal=decimal, sheet=sheet)
+    schema = tables.agree(
+        run,
+        data,
+        target=target,
+        columns=columns,
+        site=site,
+        decimal=decimal,
+        sheet=sheet,
+        exclude=exclude,
+        categories=categories,
+        missing=missing,
+        unchecked=unchecked,
+        min_clients=min_clients,
+    )
     holders = list(schema["rows"])
     state = run.state(model=ensemble.empty(len(schema["columns"]), len(schema["classes"])))
     for round in run.rounds(rounds):
         cohort = holders if method == "bagging" else [holders[(round - 1) % len(holders)]]
         call = train.bind(state.model, schema, lr, depth, rows=sum(schema["rows"][name] for name in cohort))
-        results = run.gather(call, clients=cohort, min_clients=(len(cohort) + 1) // 2, aggregate=Collect()).value
-        state.model, failures = ensemble.extended(state.model, results)
+        who = {"min_clients": min_clients} if method == "bagging" else {"clients": cohort}
+        results = run.gather(call, aggregate=Collect(), **who).value
+        grown = {index: result for index, result in results.items() if result.weight}
+        state.model, failures = ensemble.extended(state.model, grown)
         for index, reason in failures.items():
             logger.warning("%s sent %s; its trees were left out of round %d", run.clients[index], reason, round)
-        run.log(trees=ensemble.size(state.model), **run.gather(evaluate.bind(state.model, schema)).metrics)
+        scores = tables.score(run, evaluate.bind(state.model, schema), schema, min_clients=min_clients)
+        run.log(trees=ensemble.size(state.model), **scores)
     if not ensemble.size(state.model):
         raise RoundFailed("no client has sent a tree that could be used")
     (run.out / "model.json").write_bytes(state.model)
@@ -63,6 +83,8 @@ def main(
 def train(client: Client, model: bytes, schema: dict, lr: float, depth: int, rows: int) -> Result:
     """Grow one more tree for each class, and send only those."""
     x, y = tables.examples(client, schema, scaled=False)
+    if not len(y):
+        return Result(weight=0)
     # All of a round's sites correct the same errors, so they share the step between them by their rows.
     params = {"eta": lr * schema["rows"][client.name] / rows, "max_depth": depth, "seed": client.seed}
     booster = xgb.train(params, xgb.DMatrix(x, y), 1, xgb_model=xgb.Booster(model_file=bytearray(model)))
@@ -72,7 +94,5 @@ def train(client: Client, model: bytes, schema: dict, lr: float, depth: int, row
 @app.task
 def evaluate(client: Client, model: bytes, schema: dict) -> Result:
     x, y = tables.examples(client, schema, scaled=False, held_out=True)
-    if not len(y):
-        return Result(weight=0)
-    chances = xgb.Booster(model_file=bytearray(model)).predict(xgb.DMatrix(x))
-    return Result(weight=len(y), metrics={"accuracy": np.mean(chances.argmax(axis=1) == y)})
+    chances = xgb.Booster(model_file=bytearray(model)).predict(xgb.DMatrix(x)) if len(y) else []
+    return tables.count_predictions(schema, y, chances)

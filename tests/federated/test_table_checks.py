@@ -1,0 +1,323 @@
+"""What `Tables` makes of columns, what it stops a run for, and what it lets out of a site."""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from covey.core.errors import CoveyError, UsageError
+from covey.federated import App, Collect, Result, RoundFailed, Tables, read_table
+from covey.federated.secure.server import SecureExchange
+from covey.federated.tables import codes, scores, tables, units
+from covey.federated.tables.kinds import judge
+from covey.federated.vetting import Refused
+
+pytestmark = pytest.mark.services
+
+ROWS = 60
+EMPTY = -0.5  # stands for NaN, which a result may not hold
+
+
+def patients(seed, **columns):
+    import pandas
+
+    rng = np.random.default_rng(seed)
+    usual = {"age": rng.integers(30, 90, ROWS), "creatinine": rng.lognormal(0, 0.3, ROWS).round(2)}
+    return pandas.DataFrame({**usual, "y": np.arange(ROWS) % 2, **columns})
+
+
+@pytest.fixture
+def study(tmp_path, monkeypatch):
+    """Saves the sites' tables and agrees on them. Gives the schema and, unless `then` does otherwise, the frames."""
+    monkeypatch.chdir(tmp_path)
+
+    def study(frames, then=None, running=None, **options):
+        app, schemas = App(), []
+        shared = Tables(app)
+
+        @app.task
+        def rows(client, schema):
+            return Result(
+                {
+                    name: column.fillna(EMPTY).to_numpy()
+                    for name, column in shared.frame(client, schema).iloc[:, :-1].items()
+                }
+            )
+
+        @app.task
+        def predict(client, schema):
+            frame = shared.frame(client, schema)
+            chance = frame["age"].to_numpy() / 100
+            return shared.count_predictions(schema, frame["y"].astype(int), np.transpose([1 - chance, chance]))
+
+        @app.server
+        def main(run, rounds=1):
+            schemas.append(schema := shared.agree(run, target="y", **options))
+            for round in run.rounds(rounds):
+                if then == "score":
+                    run.log(found=shared.score(run, predict.bind(schema), schema))
+                    continue
+                run.log(found=[own.value for own in run.gather(rows.bind(schema), aggregate=Collect()).value.values()])
+                if then:
+                    then(round)
+
+        for name, frame in frames.items():
+            if frame is not None:
+                frame.to_csv(f"{name}.csv", index=False)
+        sites = {name: {"data": f"{name}.csv"} for name in frames}
+        outcome = app.run(clients=sites, workers=0, **running or {})
+        return schemas[0], outcome.metrics[-1]["found"]
+
+    return study
+
+
+@pytest.fixture
+def heard(monkeypatch):
+    """All that the sites have answered to the survey."""
+    answers, settle = [], tables.settle
+    monkeypatch.setattr(tables, "settle", lambda surveys, order: answers.append(surveys) or settle(surveys, order))
+    return answers
+
+
+@pytest.fixture
+def secure_tasks(monkeypatch):
+    tasks, gather = [], SecureExchange.gather
+    monkeypatch.setattr(SecureExchange, "gather", lambda self: tasks.append(self._question.call.task) or gather(self))
+    return tasks
+
+
+def test_categories_are_used_and_no_rare_level_or_id_leaves_a_site(study, heard, caplog):
+    visits = np.repeat(range(10), 6)
+    north = patients(
+        0,
+        smoker=["Yes", " no"] * 27 + ["secret"] * 4 + [None] * 2,
+        kids=["0", "1", "3+"] * 20,
+        chart=[f"secret{n:04}" for n in visits],
+        seen=[f"1999-01-{n + 1:02}" for n in visits],
+        ticket=[f"{'PC ' * (n % 4 == 0)}{n * 7919}" for n in range(ROWS)],
+    )
+    south = patients(1, smoker=["no", "former"] * 30, kids=[0, 1] * 30, chart="secret0010", seen="1999-02-01")
+    south["ticket"] = ["PC 5", *range(0, 5900, 100)]
+    schema, (first, second) = study({"north": north, "south": south})
+    assert schema["categories"] == {"kids": ["0", "1", "3+"], "smoker": ["former", "no", "yes"]}
+    assert schema["columns"][:4] == ["age", "creatinine", "kids=0", "kids=1"]
+    np.testing.assert_array_equal(first["smoker=yes"], [1, 0] * 27 + [0] * 4 + [EMPTY] * 2)
+    assert [sum(second[name]) for name in ("smoker=no", "kids=1", "kids=3+")] == [30, 30, 0]
+    assert "secret" not in (said := json.dumps(heard)) + caplog.text
+    assert "1999-" not in said
+    for warning in ("ids are left out: chart", "dates are left out: seen", "codes are left out: ticket"):
+        assert warning in caplog.text
+    later = read_table("north.csv", columns=schema["columns"])
+    np.testing.assert_array_equal(later.fillna(EMPTY).to_numpy().T, list(first.values()))
+
+
+def test_the_app_has_the_last_word_on_columns(study):
+    frames = {"a": patients(0, ward_id=[7, 8, 9] * 20, patient_id=range(ROWS))}
+    schema, _ = study(frames, categories=["Ward_ID"], exclude=["age"])
+    assert schema["columns"] == ["creatinine", "ward_id=7", "ward_id=8", "ward_id=9"]
+    assert study(frames, columns=["patient_id"])[0]["columns"] == ["patient_id"]
+    with pytest.raises(UsageError, match="exclude= names 'aeg', which is none of the columns"):
+        study(frames, exclude=["aeg"])
+
+
+RNG = np.random.default_rng(0)
+SCATTERED = RNG.choice(90_000, 200, replace=False) + 10_000
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "kind"),
+    [
+        ("passengerid", SCATTERED, "id"),
+        ("case no.", SCATTERED, "id"),
+        ("subject", np.repeat(range(20), 10), "id"),
+        ("x", RNG.permutation([*range(100), *range(5000, 5100)]), "id"),
+        ("x", np.sort(SCATTERED), "id"),
+        ("x", SCATTERED + 10**7, "id"),
+        ("zip code", SCATTERED // 10_000, "code"),
+        ("x", SCATTERED, "numbers"),
+        ("paid", SCATTERED, "numbers"),
+        ("x", np.sort(RNG.normal(1e6, 2e5, 200).round()), "numbers"),
+        ("age", range(20, 80), "numbers"),
+        ("number of children", RNG.poisson(2, 200), "numbers"),
+        ("patient", [0, 1] * 50, "numbers"),
+    ],
+)
+def test_ids_are_told_from_measurements(name, values, kind):
+    import pandas
+
+    assert judge(name, pandas.Series(values, dtype=float), False) == (kind, [])
+
+
+@pytest.mark.parametrize(
+    ("others", "odd", "is_code"),
+    [
+        (range(20, 90), [-999], True),
+        (range(20, 90), [999, 998], True),
+        (range(-20, 40), [-999], True),
+        (np.linspace(17, 45), [99.9], True),
+        ([0, 1] * 9, [9] * 5, True),
+        ([], [-999] * 9, True),
+        (range(20, 90), [99] * 9, False),
+        (range(85, 95), [99] * 9, False),
+        (range(-1500, 1500, 7), [-999], False),
+        (np.geomspace(100, 25_000), [99_999], False),
+        (range(50), [-9], False),
+    ],
+)
+def test_a_code_is_told_from_a_value(others, odd, is_code):
+    assert (codes.find_code(np.array([*others, *odd, np.nan])) in odd) == is_code
+
+
+@pytest.mark.parametrize(("count", "told"), [(5, "holds -99, .*missing='age:-99'"), (4, "holds a number such as")])
+def test_a_code_stops_the_run_until_it_is_declared(study, count, told):
+    frames = {"a": patients(0), "b": patients(1)}
+    frames["b"].loc[3 : 2 + count, "age"] = -99
+    with pytest.raises(UsageError, match=f"b: b.csv, line 5, column 'age' {told}"):
+        study(frames)
+    assert study(frames, missing=["age:-99"])[1][1]["age"].count(EMPTY) == count
+    assert min(study(frames, unchecked=["age"])[1][1]["age"]) == -99
+
+
+def test_a_code_is_no_class(study):
+    frames = {"a": patients(0, y=[0, 1] * 29 + [-999] * 2)}
+    with pytest.raises(UsageError, match="column 'y' holds a number such as -999"):
+        study(frames)
+    assert study(frames, missing=-999)[0]["classes"] == ["0", "1"]
+
+
+@pytest.mark.parametrize(("sites", "odd"), [("ab", "b"), ("abc", "a"), ("abcd", "bc")])
+def test_a_column_in_another_unit_stops_the_run(study, sites, odd):
+    frames = {name: patients(seed) for seed, name in enumerate(sites)}
+    for name in odd:
+        frames[name]["creatinine"] *= 88.4
+    with pytest.raises(UsageError, match=r"'creatinine' is about \d\d times larger at (.*) than.*unchecked=") as caught:
+        study(frames)
+    assert sorted(str(caught.value).split(" at ")[1].removesuffix(" than").split(", ")) == list(odd)
+    assert "creatinine" in study(frames, unchecked=["creatinine"])[0]["columns"]
+
+
+def test_sites_that_are_alike_give_no_magnitude_of_their_own(study, secure_tasks):
+    study({name: patients(seed) for seed, name in enumerate("abc")}, running={"out": "out"})
+    asked = [json.loads(line)["task"] for line in Path("out/timeline.jsonl").read_text().splitlines()]
+    assert [task for task in asked if task not in secure_tasks] == ["_survey_table", "rows"]
+
+
+@given(st.integers(0, 10**6), st.integers(2, 8), st.floats(0.05, 0.8), st.sampled_from([1, 1, 1e-3, 18, 88.4]))
+def test_another_unit_is_told_from_chance(seed, count, spread, factor):
+    rng = np.random.default_rng(seed)
+    columns = [rng.lognormal(rng.uniform(-0.2, 0.2), spread, 80) * (1 if site else factor) for site in range(count)]
+    sites = {str(site): units.magnitude(column) for site, column in enumerate(columns)}
+    centres = {"count": count, "variance": np.var([own.centre for own in sites.values()], ddof=1)}
+    assert bool(units.may_differ("x", centres) and units.objection("x", sites)) == (factor != 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "one", "other", "is_unit"),
+    [
+        ("weight", RNG.normal(75, 13, 99), RNG.normal(75, 13, 99) * 2.2, True),
+        ("body_temp", RNG.normal(37, 0.6, 99), RNG.normal(98.6, 1, 99), True),
+        ("weight", RNG.normal(75, 13, 99), RNG.uniform(8, 60, 99), False),
+        ("age", RNG.normal(65, 12, 99), RNG.uniform(1, 17, 99), False),
+    ],
+)
+def test_imperial_units_are_told_from_a_childrens_hospital(name, one, other, is_unit):
+    assert bool(units.objection(name, {"a": units.magnitude(one), "b": units.magnitude(other)})) == is_unit
+
+
+@pytest.mark.parametrize("name", ["iris", "wine", "breast_cancer", "digits"])
+def test_a_public_table_passes_even_with_one_class_at_each_site(study, name):
+    from sklearn import datasets
+
+    frame = getattr(datasets, f"load_{name}")(as_frame=True).frame.rename(columns={"target": "y"})
+    schema, _ = study({f"site{label}": rows for label, rows in frame.groupby("y") if label < 4})
+    assert len(schema["columns"]) == frame.shape[1] - 1
+
+
+def silence(monkeypatch, *names):
+    share_of = tables.share_of
+
+    def unless_silent(client, *rest):
+        if client.name in names:
+            raise Refused("fell silent")
+        return share_of(client, *rest)
+
+    monkeypatch.setattr(tables, "share_of", unless_silent)
+
+
+def test_agreeing_needs_every_site_and_never_drops_its_masks(study, monkeypatch, secure_tasks):
+    frames = {name: patients(seed) for seed, name in enumerate("abc")}
+    study(frames | {"c": patients(2)[:0]})
+    assert secure_tasks.pop() == "_training_rows"
+    silence(monkeypatch, "c")
+    with pytest.raises(RoundFailed, match=r"\(c\) fell silent"):
+        study(frames)
+    with pytest.raises(CoveyError, match=r"without any part from c .*was not there when the sites agreed"):
+        study(frames, min_clients=2)
+    assert secure_tasks.pop() == "_training_rows"
+    silence(monkeypatch, "b")
+    with pytest.raises(RoundFailed, match="only a has answered, and its sums are never sent unmasked"):
+        study(frames, min_clients=1)
+
+
+@pytest.mark.parametrize("sites", ["a", "ab"])
+def test_scores_are_those_of_the_pooled_rows(study, secure_tasks, sites):
+    from sklearn.metrics import roc_auc_score
+
+    frames = {name: patients(seed) for seed, name in enumerate(sites)}
+    for shift, frame in enumerate(frames.values()):
+        frame["y"] = (frame["age"] + 40 * frame["creatinine"] > 110 - 60 * shift).astype(int)
+    age, y = (np.concatenate([frame[name] for frame in frames.values()]) for name in ("age", "y"))
+    expected = {"accuracy": np.mean((age > 50) == y), "majority_share": max(y.mean(), 1 - y.mean())}
+    assert study(frames, "score")[1] == pytest.approx(expected | {"auc": roc_auc_score(y, age)}, abs=0.003)
+    assert ("predict" in secure_tasks) == (len(sites) > 1)
+
+
+@settings(max_examples=50)
+@given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 10)), max_size=20))
+def test_the_auc_counts_pairs(rows):
+    y, chance = np.reshape(rows, (-1, 2)).T / [[1], [10]]
+    result = scores.count(y, np.transpose([1 - chance, chance]), 2, is_alone=False)
+    wins = (np.sign(np.subtract.outer(chance[y == 1], chance[y == 0])) + 1) / 2
+    assert scores.of_totals(result.value, {})["auc"] == pytest.approx(
+        wins.mean() if wins.size else math.nan, nan_ok=True
+    )
+
+
+def test_a_table_that_changes_stops_the_run_and_one_that_is_saved_again_does_not(study):
+    def save_again(round):
+        frame = patients(1)
+        frame.loc[7, "age"] += round == 2
+        frame.iloc[:, ::-1].to_csv("b.csv", sep=";", index=False)
+        played.append(round)
+
+    played = []
+    with pytest.raises(CoveyError, match=r"\(b\) has a table that has changed"):
+        study({"a": patients(0), "b": patients(1)}, save_again, {"settings": {"rounds": 3}})
+    assert played == [1, 2]
+
+
+def test_a_resumed_run_holds_to_its_tables_until_it_is_forced(study, monkeypatch):
+    """As on nodes, where the server cannot look at the files."""
+    monkeypatch.setattr("covey.federated.data_files.DataFiles.changed", lambda self: [])
+
+    def resume(rounds, seed, force=False):
+        running = {"out": "out", "resume": True, "force": force, "settings": {"rounds": rounds}}
+        return study({"a": patients(0), "b": patients(seed)}, running=running)
+
+    first, _ = resume(1, 1)
+    for rounds, seed in ((2, 2), (4, 3)):
+        with pytest.raises(CoveyError, match=r"\(b\) has a table that has changed.*--force"):
+            resume(rounds, seed)
+        resume(rounds, seed, force=True)
+        schema, (_, rows) = resume(rounds + 1, seed)
+        assert (schema["mean"], list(rows["age"])) == (first["mean"], list(patients(seed)["age"]))
+
+
+def test_a_fingerprint_cannot_be_matched_without_the_sites_secret(study):
+    frames = {"a": patients(0), "b": patients(0)}
+    prints = [own[1] for _ in range(2) for own in study(frames)[0]["fingerprints"].values()]
+    assert len(set(prints)) == 4

@@ -6,10 +6,10 @@ import threading
 import time
 import traceback
 from collections import Counter
-from contextlib import suppress
 from typing import NamedTuple
 
-from covey.protocol.link import Abandoned, Link, Rejected, Unavailable, persist
+from covey.core.errors import Damaged
+from covey.protocol.link import Abandoned, Link, Unavailable, persist
 from covey.protocol.states import UNFINISHED
 from tests.chaos.damage import says_damaged, says_full
 from tests.chaos.testbed import COORDINATOR
@@ -24,10 +24,6 @@ class Note(NamedTuple):
     event: str
     step: int
     detail: object = None
-
-
-class _Damaged(Exception):
-    """The coordinator has answered that something of the job's is damaged, and it is."""
 
 
 class Job:
@@ -98,8 +94,11 @@ class Job:
             if self.is_doomed and not self._is_cancelled:
                 self.cancel()
             shown = self.ask("GET", f"?wait={_LOOK_SECONDS}")
-            with suppress(_Damaged):
+            try:
                 self.hold(self.saved(), time.monotonic())
+            except Damaged as error:
+                if not self.flips:
+                    self.violate(6, f"no damage has hit it, and yet: {error}")
             self.state, self.reason = shown["state"], shown["reason"]
         self.findings.note(f"{self} {self.state}: {self.reason}")
         self.conclude(shown["reason"] or "")
@@ -180,8 +179,8 @@ class Job:
                 return b"".join(map(bytes, link.pieces(response)))
 
         content = self._patiently(attempt)
-        if self.flips and hashlib.sha256(content).hexdigest() != digest:  # which is for the client to notice
-            raise _Damaged(name)
+        if hashlib.sha256(content).hexdigest() != digest:  # which is for the client to notice
+            raise Damaged(f"{name} does not have its digest")
         return content
 
     def output(self, name):
@@ -262,10 +261,7 @@ class Job:
         def checked():
             if self.is_lost:
                 raise Abandoned("lost")
-            try:
-                return attempt()
-            except Rejected as error:
-                raise _Damaged(error) if self.flips and says_damaged(str(error)) else error from None
+            return attempt()
 
         return persist(checked, self._stop, lambda _: None)
 

@@ -1,6 +1,7 @@
 """`run` and `launch` with a runtime and no coordinator: the same command starts again, inside it."""
 
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,8 @@ from typing import NoReturn
 from covey.cli import flags
 from covey.cli.reporting import interrupt_on_signals
 from covey.core import places, units
-from covey.core.supervisor import as_exit_code
+from covey.core.keeper import USER_SIGNALS
+from covey.core.supervisor import as_exit_code, signal_command
 from covey.protocol.states import GRACE_SECONDS
 
 _INSIDE = "COVEY_INSIDE"
@@ -58,7 +60,15 @@ def start_again(
         writable=[Path.cwd(), *outside],
         user=AS_OWNER,
     )
-    status = housing.run(command, Launcher(), None)
+    received: list[int] = []
+    for number in USER_SIGNALS:
+        signal.signal(number, lambda number, _: received.append(number))
+
+    def pass_on(tree: int) -> None:
+        while received:
+            signal_command(tree, received.pop(0))
+
+    status = housing.run(command, Launcher(), None, pass_on)
     sys.exit(as_exit_code(status))
 
 

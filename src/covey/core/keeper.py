@@ -30,6 +30,7 @@ from covey.core import linux
 
 STATUS = struct.Struct("i")
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # for users' programs, though Slurm sends them to every process
 _OWNER_CHECK_SECONDS = 0.5
 _CLEANUP_SECONDS = 60.0
 
@@ -83,7 +84,7 @@ class _Keeper:
         self._signals, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, *STOP_SIGNALS):
+        for number in (signal.SIGCHLD, *STOP_SIGNALS, *USER_SIGNALS):
             signal.signal(number, lambda *_: None)
 
     def run(

@@ -192,6 +192,16 @@ def heeded_stop_signals() -> list[signal.Signals]:
     return [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
 
 
+def signal_command(tree: int, number: int) -> None:
+    """Send a signal to the command of the `ProcessTree` with this pid, and to nothing that the command has started."""
+    import psutil
+
+    with suppress(psutil.Error):
+        for keeper in psutil.Process(tree).children():
+            for command in sorted(keeper.children(), key=psutil.Process.create_time)[:1]:  # the rest are orphans
+                command.send_signal(number)
+
+
 def removal_after_us(folder: Path) -> ProcessTree:
     """Have a keeper remove a folder when the tree is closed, or when this process dies in any way."""
     return ProcessTree(["sleep", "infinity"], cleanup=["rm", "-rf", "--", str(folder)])

@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from covey.core.keeper import USER_SIGNALS
 from covey.core.supervisor import as_exit_code
 from covey.runtimes.containers.commands import SECRET, common_options, entries, mount_option, removal
 from covey.runtimes.seat import Mount
@@ -31,6 +32,9 @@ def _call(*argv: str, env: Mapping[str, str] | None = None) -> subprocess.Comple
 def _attend(program: str, name: str, refusal: str, grace: str, *creation: str) -> int:
     stopped: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stopped.append(number))
+    to_pass_on: list[int] = []
+    for number in USER_SIGNALS:
+        signal.signal(number, lambda number, _: to_pass_on.append(number))
     secrets = {key.removeprefix(SECRET): os.environ.pop(key) for key in list(os.environ) if key.startswith(SECRET)}
     created = _call(program, "create", "--stop-timeout=0", *creation, env={**os.environ, **secrets})
     print(created.stderr, end="", file=sys.stderr, flush=True)
@@ -42,6 +46,8 @@ def _attend(program: str, name: str, refusal: str, grace: str, *creation: str) -
     client = subprocess.Popen([program, "start", "--attach", name])
     deadline = None
     while client.poll() is None:
+        if to_pass_on:
+            _call(program, "kill", f"--signal={to_pass_on.pop(0)}", name)
         if stopped and deadline is None:
             if not _call(program, "kill", "--signal=TERM", name).returncode:  # refused until it has started
                 deadline = time.monotonic() + float(grace)

@@ -23,8 +23,8 @@ def hangs_after(health, *, busy=False, frozen=False, watched=1):
 @pytest.mark.parametrize(
     ("timeout", "longest_pause", "worker", "seconds"),
     [
-        (None, 1, {}, 60),
-        (None, 100, {}, 500),
+        (None, 1, {}, 600),
+        (None, 200, {}, 1000),
         (None, 1, {"busy": True}, 1800),
         (None, 500, {"busy": True}, 2500),
         (None, 500, {"frozen": True}, 10),
@@ -39,9 +39,9 @@ def test_how_long_a_hang_takes(timeout, longest_pause, worker, seconds):
 
 def test_an_evaluation_that_ended_makes_room_for_longer_ones():
     health = Health(None, 0)
-    for now, beats in [(0, 1), (1, 2), (41, 3)]:
+    for now, beats in [(0, 1), (1, 2), (201, 3)]:
         health.hear(0, dials(beats), False, False, now)
-    assert (health.hang(240), health.hang(241)) == (None, "the workers hung: no step for 3m20s")
+    assert (health.hang(1200), health.hang(1201)) == (None, "the workers hung: no step for 16m40s")
 
 
 def test_the_straggler_is_the_rank_that_the_others_wait_for_and_is_named_once():

@@ -146,6 +146,47 @@ def test_no_child_of_a_worker_survives(covey, strays, ending):
     assert not living([*strays.alive(), *everything])
 
 
+@pytest.mark.parametrize("to_all", [False, True], ids=["launcher", "as-slurm-does"])
+def test_user_signals_reach_the_workers_and_end_nothing(covey, to_all):
+    source = """
+        import os, signal, time
+        heard = set()
+        for number in (signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, lambda number, _: heard.add(number))
+        os.write(1, b"up\\n")
+        while len(heard) < 2:
+            time.sleep(0.01)
+        os.write(1, b"heard both\\n")
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+    """
+    launcher = covey.start("launch", "--nproc-per-node=2", covey.write("a.py", source))
+    assert [launcher.stdout.readline() for _ in range(2)] == ["up\n"] * 2
+    root = psutil.Process(launcher.pid)
+    for process in [root, *root.children(recursive=True) * to_all]:
+        process.send_signal(signal.SIGUSR1)
+        process.send_signal(signal.SIGUSR2)
+    assert [launcher.stdout.readline() for _ in range(2)] == ["heard both\n"] * 2
+    covey.write("go", "")
+    assert ("finished: 0 restarts" in launcher.communicate(timeout=30)[1], launcher.returncode) == (True, 0)
+
+
+def test_a_worker_that_outlasts_the_grace_period_is_named(covey):
+    source = """
+        import os, signal, time
+        if os.environ["RANK"] == "1":
+            signal.signal(signal.SIGTERM, lambda *_: time.sleep(60))
+        os.write(1, b"up\\n")
+        time.sleep(60)
+    """
+    launcher = covey.start("launch", "--nproc-per-node=2", "--grace=1", covey.write("a.py", source))
+    assert [launcher.stdout.readline() for _ in range(2)] == ["up\n"] * 2
+    launcher.terminate()
+    killed, interrupted = launcher.communicate(timeout=30)[1].splitlines()
+    assert "rank 1 was killed, as it was still running 1s after SIGTERM" in killed
+    assert interrupted == "interrupted"
+
+
 def test_a_second_job_cannot_share_a_folder(covey):
     script = covey.write("a.py", "import time; print('up'); time.sleep(60)")
     assert covey.start("launch", "--out=out", script).stdout.readline() == "up\n"

@@ -19,6 +19,7 @@ from covey.core.terminal import say
 if TYPE_CHECKING:
     from covey.protocol.training import LaunchOptions
 
+_GRACE = "30s"  # as under torchrun
 _NEED_A_COORDINATOR = (
     *("source", "requirements", "cpu", "memory", "gpus", "accelerator", "max_wait_duration", "start_time"),
     *("priority", "strategy", "group", "cancel_in_progress", "detach", "sign", "partition", "account"),
@@ -86,7 +87,7 @@ def launch(
     start_time: flags.StartTime = None,
     priority: flags.Priority = None,
     strategy: flags.Strategy = None,
-    grace: flags.Grace = None,
+    grace: Annotated[str | None, option("TIME", f"From SIGTERM to SIGKILL; {_GRACE} by default.")] = None,
     group: flags.Group = None,
     cancel_in_progress: flags.CancelInProgress = None,
     engine: flags.Engine = None,
@@ -107,6 +108,7 @@ def launch(
             name: value for name, value in context.params.items() if value not in (None, (), []) and value is not False
         }
         entry, *given["args"] = words
+        grace = given.setdefault("grace", _GRACE)
         for key, flag in (("env", "--env"), ("inputs", "--input")):
             given[key] = split_pairs(given.get(key, ()), flag)
         placed = (engine or "nodes").strip().lower() != "nodes"

@@ -19,15 +19,13 @@ from covey.elastic.launching.history import History
 from covey.elastic.launching.settings import Settings, input_variables
 from covey.protocol.advice import suggestions
 from covey.protocol.pulling import holds_a_run
-from covey.protocol.states import GRACE_SECONDS, OUTPUT_FOLDERS, Cause, new_id
+from covey.protocol.states import OUTPUT_FOLDERS, Cause, new_id
 from covey.protocol.training import LaunchOptions
 
 
 def launch_here(entry: str, options: LaunchOptions, given: dict[str, Any]) -> None:
-    grace, timeout = (
-        flags.read(f"--{name}", units.seconds, given.get(name, default))
-        for name, default in (("grace", GRACE_SECONDS), ("timeout", 0))
-    )
+    grace = flags.read("--grace", units.seconds, given["grace"])
+    timeout = flags.read("--timeout", units.seconds, given.get("timeout", 0))
     inputs = {name: places.expanded(place).absolute() for name, place in given["inputs"].items()}
     if missing := [name for name, folder in inputs.items() if not folder.is_dir()]:
         raise UsageError(f"the input {missing[0]!r}: there is no folder {given['inputs'][missing[0]]}")

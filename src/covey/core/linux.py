@@ -139,6 +139,13 @@ def unreclaimable_memory(pid: int, *, exact: bool) -> int:
     return 0
 
 
+def bytes_moved(pid: int) -> int:
+    """How much a process has read and written so far, or 0 if the kernel will not say."""
+    with suppress(OSError), open(f"/proc/{pid}/io") as counters:
+        return sum(int(line.split()[1]) for line in counters if line.startswith(("rchar:", "wchar:")))
+    return 0
+
+
 def has_writer(fd: int) -> bool | None:
     """Whether any process has this file open for writing, or None if the kernel will not say."""
     import fcntl

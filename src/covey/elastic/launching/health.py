@@ -9,7 +9,7 @@ from covey.core.units import show_seconds
 from covey.elastic.tether import Dial
 
 FROZEN_SECONDS = 10.0
-IDLE_SECONDS = 60.0
+IDLE_SECONDS = 600.0  # waiting for a server looks the same as a deadlock. NCCL waits this long too
 BUSY_SECONDS = 1800.0  # compiling or evaluating for the first time looks the same as spinning
 _PAUSE_FACTOR = 5
 _WINDOW_SECONDS, _WINDOW_BEATS = 5.0, 10
@@ -46,7 +46,7 @@ class Health:
         seen.frozen_at = (now if seen.frozen_at is None else seen.frozen_at) if frozen else None
 
     def note_busy(self, now: float) -> None:
-        """Some process of the job has been using a processor."""
+        """Some process of the job has been using a processor, or reading or writing."""
         self._busy_at = now
 
     def quiet_for(self, now: float) -> float:

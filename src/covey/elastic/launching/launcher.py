@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from covey.core.complaints import Complaints
 from covey.core.errors import CoveyError
+from covey.core.keeper import USER_SIGNALS
 from covey.core.supervisor import heeded_stop_signals
 from covey.core.terminal import say
 from covey.elastic.channel import Message
@@ -76,6 +77,8 @@ class Launcher:
     async def run(self, *, has_peers: bool) -> Outcome:
         for number in heeded_stop_signals():
             asyncio.get_running_loop().add_signal_handler(number, self.stop, number)
+        for number in USER_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, self._member.signal_workers, number)
         chores = [asyncio.create_task(self.vault.keep_writing())]
         try:
             if has_peers:

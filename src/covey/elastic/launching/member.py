@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import psutil
 
+from covey.core import linux
 from covey.core.errors import UsageError
 from covey.core.gauge import Gauge
 from covey.core.terminal import say
@@ -21,6 +22,7 @@ from covey.elastic.launching.wire import PULSE_SECONDS, Cut, Wire, fetch_snapsho
 _STOCK_UP_SECONDS = 1.0  # after a start, which has better uses for the processors
 _GAUGE_REST_FACTOR = 500
 _BUSY_SHARE = 0.1  # of a core
+_BUSY_BYTES = 4096  # read or written in a second, which a download reaches and a line in a log does not
 
 
 class Member:
@@ -34,7 +36,8 @@ class Member:
         self._wire: Wire | None = None
         self._listener: socket.socket | None = None
         self._asking: set[int] = set()  # ranks that wait for a shard
-        self._looks_busy, self._cpu_seconds = False, dict[int, float]()
+        self._looks_busy = False
+        self._work: dict[int, float] = {}  # by process, in seconds of being just busy enough
 
     async def serve(self, wire: Wire, generation: Message, in_place: Callable[[], Awaitable[None]]) -> Message:
         """Return the leader's last word if the job ends, and raise `Cut` if only the generation does."""
@@ -76,6 +79,11 @@ class Member:
         if self._shift:
             self._shift.kill()
 
+    def signal_workers(self, number: int) -> None:
+        """Pass a signal on to this node's workers, if any are running."""
+        for fork in self._shift.forks.values() if self._shift else ():
+            fork.signal(number)
+
     async def _listen(self, wire: Wire, orders: asyncio.Queue[Message]) -> Message:
         while (message := await wire.receive())["type"] != "end":
             if message["type"] == "beat":
@@ -106,7 +114,9 @@ class Member:
             if start["task"] == "script":
                 self.started_in = generation["number"]
             self._wire, self._asking = wire, set()
-            self._shift = Shift(start, self._count, self.nursery, self._vault, listener, self._tell)
+            self._shift = Shift(
+                start, self._count, self.nursery, self._vault, listener, self._tell, self._settings.grace
+            )
             try:
                 abort = await asyncio.wait_for(orders.get(), _STOCK_UP_SECONDS)
             except TimeoutError:
@@ -135,12 +145,13 @@ class Member:
         wire.send(type, readings=readings, stateful=stateful, busy=busy, peak_memory=self._gauge.peak)
 
     def _is_busy(self) -> bool:
-        before, self._cpu_seconds = self._cpu_seconds, {}
+        before, self._work = self._work, {}
         with suppress(psutil.Error):
             for process in psutil.Process(self.nursery.tree.pid).children(recursive=True) if self.nursery.tree else ():
                 with suppress(psutil.Error):
-                    self._cpu_seconds[process.pid] = sum(process.cpu_times()[:2])
-        return any(now - before.get(pid, 0) > _BUSY_SHARE * PULSE_SECONDS for pid, now in self._cpu_seconds.items())
+                    self._work[process.pid] = sum(process.cpu_times()[:2]) / _BUSY_SHARE
+                    self._work[process.pid] += linux.bytes_moved(process.pid) / _BUSY_BYTES
+        return any(now - before.get(pid, 0) > PULSE_SECONDS for pid, now in self._work.items())
 
     def _tell(self, message: Message) -> None:
         if message["type"] == "shard":

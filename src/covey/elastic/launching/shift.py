@@ -16,6 +16,7 @@ from covey.core.gauge import NO_MEMORY
 from covey.core.supervisor import describe_exit
 from covey.core.terminal import say
 from covey.core.tracebacks import is_ours
+from covey.core.units import show_seconds
 from covey.elastic.channel import Message
 from covey.elastic.launching.nursery import Fork, Nursery
 from covey.elastic.launching.settings import worker_variables
@@ -24,6 +25,7 @@ from covey.elastic.launching.worker import DUMP_SIGNAL
 from covey.protocol.states import OUT_OF_MEMORY, Cause
 
 _DUMP_SECONDS = 0.3
+_NOTICE_SECONDS = 0.1  # before the grace period is over, so that its end is known before the kill is
 
 
 class Shift:
@@ -37,13 +39,16 @@ class Shift:
         vault: Vault,
         listener: socket.socket,
         tell: Callable[[Message], None],
+        grace: float,
     ) -> None:
+        self._grace = grace
         self._start, self._vault, self._tell = start, vault, tell
         self.is_stateful, self._probed, self._saves = False, 0.0, 0
         self._unfinished, self._failed = count, set[int]()
         self._oom_kills = linux.oom_kills()
         self._grants: set[asyncio.Task[None]] = set()
         self._ending: asyncio.Task[None] | None = None
+        self._was_killed = self._is_overdue = False
         self._store: Fork | None = None
         with listener:
             if start["node_rank"] == 0 and start["has_store"]:
@@ -80,18 +85,29 @@ class Shift:
         return asyncio.shield(self._ending)
 
     def kill(self) -> None:
+        self._was_killed = True
         for fork in self.forks.values():
             fork.kill()
 
     async def _end(self) -> None:
+        overdue = asyncio.get_running_loop().call_later(max(self._grace - _NOTICE_SECONDS, 0), self._note_overdue)
         await asyncio.gather(*(fork.end() for fork in self.forks.values()))
+        overdue.cancel()
         for grant in self._grants:
             grant.cancel()
         if self._store:
             self._store.kill()
             await self._store.end()
 
+    def _note_overdue(self) -> None:
+        self._is_overdue = not self._was_killed
+
     def _hear(self, rank: int, message: Message) -> None:
+        if self._is_overdue and message["type"] == "exited" and message["status"] == -signal.SIGKILL:
+            say(
+                f"covey: rank {rank} was killed, as it was still running {show_seconds(self._grace)} after SIGTERM; "
+                "what it was saving is lost. --grace gives it longer"
+            )
         match message["type"]:
             case "stateful":
                 self.is_stateful = True

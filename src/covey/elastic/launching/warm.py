@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil  # noqa: F401  keepers need it, and are forked from here
 
 from covey.core import linux
-from covey.core.keeper import STOP_SIGNALS
+from covey.core.keeper import STOP_SIGNALS, USER_SIGNALS
 from covey.core.sources import files_of
 from covey.core.supervisor import fork_tree
 from covey.elastic.channel import Channel, Message
@@ -31,6 +31,8 @@ _LATE_IMPORTS = ("torch._dynamo", "covey.elastic.training.state", "covey.elastic
 def main() -> None:
     for number in STOP_SIGNALS:  # the launcher ends us, once its workers have saved
         signal.signal(number, lambda *_: None)
+    for number in USER_SIGNALS:
+        signal.signal(number, worker.ignore_until_started)
     launcher = Channel(int(sys.argv[-1]))
     job = launcher.receive()[0]
     if not job:

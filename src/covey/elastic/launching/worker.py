@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from covey.core import linux
 from covey.core.errors import CoveyError, UsageError
+from covey.core.keeper import USER_SIGNALS
 from covey.core.terminal import clipped
 from covey.core.tracebacks import explain
 from covey.elastic import tether
@@ -25,6 +26,10 @@ _ECHO = re.compile(
     r"Connection (closed|reset|refused)|Broken pipe|Socket closed|connectFullMesh|remote process exited"
     r"|ncclRemoteError|NCCL communicator was aborted|Timed out waiting \d+ms for"
 )
+
+
+def ignore_until_started(*_: object) -> None:
+    """Handle SIGUSR1 and SIGUSR2 in the warm parent, the store, and forks that are not yet the script."""
 
 
 def serve(job: Message, line_fd: int, vault_fd: int, board_fd: int, stacks_fd: int) -> None:
@@ -65,6 +70,9 @@ def serve(job: Message, line_fd: int, vault_fd: int, board_fd: int, stacks_fd: i
 
 
 def _run(job: Message) -> None:
+    for number in USER_SIGNALS:
+        if signal.getsignal(number) is ignore_until_started:  # an import may have put in its own
+            signal.signal(number, signal.SIG_DFL)
     if job["run_as"] == "program":
         signal.signal(DUMP_SIGNAL, signal.SIG_IGN)
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)

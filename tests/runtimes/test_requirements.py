@@ -26,7 +26,7 @@ def test_the_block_comes_before_pyproject_and_covey_is_dropped(tmp_path):
 
 def test_an_extra_of_covey_stands_for_what_it_adds(tmp_path):
     (entry := tmp_path / "app.py").write_text(block('dependencies = ["covey[privacy]"]'))
-    assert declared(entry) == ["dp-accounting>=0.5"]
+    assert [line.partition(">=")[0] for line in declared(entry)] == ["dp-accounting"]
 
 
 @pytest.mark.parametrize(

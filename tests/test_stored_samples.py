@@ -44,7 +44,7 @@ def test_each_format_has_a_sample_of_its_latest_version():
     samples = {
         "core/codec.py": "value-{}",
         "protocol/bundle.py": "bundle-{}.zip",
-        "elastic/training/snapshot.py": "elastic-{}",
+        "elastic/header.py": "elastic-{}",
         "elastic/launching/queues.py": "shards-{}",
         "elastic/launching/history.py": "history-{}.json",
         "runtimes/ledger.py": "runtimes-{}",

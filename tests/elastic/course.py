@@ -14,6 +14,40 @@ TRAINEE = Path(__file__).with_name("trainee.py")
 STEPS_IN_AN_EPOCH = 51
 CRAWL = "time.sleep(0 if (args.folder / 'run').exists() else 0.4)"
 
+# Each rank adds up a total of its own, and breaks off after --until steps.
+TALLY = """
+    import argparse, os
+    import torch.distributed as dist
+    from covey import elastic
+
+    class Tally:
+        total = 0
+
+        def state_dict(self):
+            return {"total": self.total, "name": "the same on all"}
+
+        def load_state_dict(self, saved):
+            self.total = saved["total"]
+
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--until", type=int)
+    parser.add_argument("--die-at", type=int)
+    args = parser.parse_args()
+    dist.init_process_group("gloo")
+    rank, tally = dist.get_rank(), Tally()
+    state = elastic.State(tally=tally, save_every=3)
+    for batch in state.batches(100, batch_size=4):
+        dist.barrier()
+        if (batch.step, rank, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (args.die_at, 1, "0"):
+            os._exit(3)
+        tally.total += 100**rank
+        if batch.step + 1 == args.until:
+            break
+    dist.destroy_process_group()
+    os.write(1, f"rank {rank}: step {state.step}, total {tally.total}\\n".encode())
+    tally.total = -1  # which is no part of any step
+"""
+
 
 class Step(NamedTuple):
     attempt: int

@@ -193,9 +193,10 @@ def test_a_second_job_cannot_share_a_folder(covey):
     assert "another job" in covey("launch", "--out=out", "--resume", script, status=2).stderr
 
 
-def test_the_advice_draws_on_a_stored_history_of_format_1(covey):
+@pytest.mark.parametrize("sample", ["history-1.json", "history-2.json"])
+def test_the_advice_draws_on_a_stored_history(covey, sample):
     script = covey.write("a.py", "from covey import elastic; list(elastic.shards(1))")
     covey("launch", script)
     (history,) = (covey.folder / "state/covey/history").iterdir()
-    shutil.copy(Path(__file__).parents[1] / "stored/history-1.json", history)
+    shutil.copy(Path(__file__).parents[1] / "stored" / sample, history)
     assert "more than 1 do not pay, so use --nproc-per-node 1" in covey("launch", script).stderr

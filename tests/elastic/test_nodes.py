@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.elastic.course import CRAWL, Course
+from tests.elastic.course import CRAWL, TALLY, Course
 from tests.movielens import movielens
 from tests.processes import living, wait_until, with_words
 
@@ -113,11 +113,20 @@ def test_a_cancelled_job_saves_leaves_nothing_and_is_resumed(covey, cluster, cou
     assert not strays.alive()
     last = course.steps()[-1].step
     cluster("pull", job, "--out=out")
-    before, stderr = len(course.steps()), cluster("launch", "--out=out", "--resume", *course.script()).stderr
+    assert "--each-step has changed" in cluster("launch", "--out=out", "--resume", *course.script(), status=2).stderr
+    before, stderr = len(course.steps()), cluster("launch", "--out=out", "--resume", "--force", *course.script()).stderr
     assert course.steps()[before].step == last + 1
     assert "advice from earlier runs: memory has peaked" in stderr
     assert list(covey.folder.glob("out/checkpoints/step-0000000153-*"))
     course.assert_close_to(unbroken)
+
+
+def test_ranks_on_two_nodes_keep_their_own_values_and_save_a_loop_that_they_break_off(covey, cluster):
+    join(cluster.start_server(), "a", "b")
+    script = covey.write("a.py", TALLY)
+    cluster("launch", "--nnodes=2", "--max-restarts=1", "--out=out", script, "--die-at=4", "--until=7")
+    done = covey("launch", "--nproc-per-node=2", "--out=out", "--resume", script, "--die-at=4", "--until=7")
+    assert sorted(done.stdout.splitlines()) == ["rank 0: step 7, total 7", "rank 1: step 7, total 700"]
 
 
 def test_the_first_failure_is_the_cause_on_whichever_node(cluster, course):

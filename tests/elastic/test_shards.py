@@ -41,14 +41,16 @@ def test_a_dead_workers_shard_goes_back(covey):
 
 def test_resume_does_what_is_left(covey):
     first, _ = work(covey, "assert shard != 30; time.sleep(0.005)", "--out=out", status=1)
-    rest, _ = work(covey, "pass", "--out=out", "--resume")
+    assert "other arguments" in work(covey, "pass", "--out=out", "--resume", status=2)[1]
+    rest, _ = work(covey, "pass", "--out=out", "--resume", "--force")
     assert {shard for _, shard in first + rest} == set(range(60))
     assert len(first + rest) <= 61
 
 
-def test_a_stored_queue_of_format_1_goes_on(covey):
+@pytest.mark.parametrize("sample", ["shards-1", "shards-2"])
+def test_a_stored_queue_goes_on(covey, sample):
     """`work` left it, with shard 30 and those from 40 on still to do. Never make it anew."""
-    shutil.copytree(Path(__file__).parents[1] / "stored/shards-1", covey.folder / "out")
+    shutil.copytree(Path(__file__).parents[1] / "stored" / sample, covey.folder / "out")
     assert sorted(shard for _, shard in work(covey, "pass", "--out=out", "--resume")[0]) == [30, *range(40, 60)]
 
 

@@ -44,7 +44,9 @@ def test_sigterm_saves_and_another_world_size_goes_on_from_there(covey, course, 
     assert "holds another run" in covey("launch", "--out=out", *course.script(), status=2).stderr
 
     before = len(course.steps())
-    covey("launch", "--nproc-per-node=2", "--out=out", "--resume", *course.script("--micro=4", "--loaders=1"))
+    covey(
+        "launch", "--nproc-per-node=2", "--out=out", "--resume", "--force", *course.script("--micro=4", "--loaders=1")
+    )
     assert course.steps()[before].step == last + 1
     course.assert_close_to(unbroken)
 
@@ -81,7 +83,8 @@ def test_checkpoints_outlive_the_launcher_and_a_damaged_one_is_passed_over(covey
     newest.write_bytes(newest.read_bytes()[:-1] + b"?")
 
     before = len(course.steps())
-    assert f"{newest.name} does not match its checksum" in covey(*launch, "--resume", *course.script()).stderr
+    stderr = covey(*launch, "--resume", "--force", *course.script()).stderr
+    assert f"{newest.name} does not match its checksum" in stderr
     assert course.steps()[before].step == 40
     assert course.bytes() == unbroken.bytes()
 

@@ -94,6 +94,7 @@ def runtime(path):
 
 FILES = {
     "shards-1/checkpoints/shards.json": shards,
+    "shards-2/checkpoints/shards.json": shards,
     "runtimes-1/tiny.json": runtime,
     "deployment-3/a/node.json": lambda path: identity.establish(path.parent, None, None, None, None, as_device=True),
 }

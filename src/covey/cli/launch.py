@@ -60,6 +60,7 @@ def launch(
     unused: Annotated[list[str] | None, typer.Option(*_spellings(*_UNUSED), hidden=True)] = None,
     out: flags.OutOrUrl = None,
     resume: flags.Resume = None,
+    force: Annotated[bool, typer.Option("--force", help="Resume although the script's arguments changed.")] = False,
     keep_checkpoints: Annotated[int, option("N", "How many stay on disk.")] = 2,
     shared_memory: Annotated[str | None, option("SIZE", "The most that snapshots may take on a node.")] = None,
     hang_timeout: Annotated[
@@ -117,6 +118,8 @@ def launch(
             raise UsageError("--standalone does not go with --engine")
         if placed and not server and (detach or sign):
             raise UsageError("--detach and --sign need a coordinator; name one with COVEY_SERVER or --server")
+        if force and not resume:
+            raise UsageError("--force goes with --resume; a run is never overwritten")
         if node_rank:
             raise UsageError("run this command once, not on each node: the coordinator starts the job on its nodes")
         if options.run_as == "script" and not Path(entry).is_file():
@@ -177,7 +180,8 @@ def _submit(entry: str, options: "LaunchOptions", nodes: tuple[int, int], given:
     is_folder = "://" not in given.get("out", "")
     if "resume" in given and is_folder:
         out = places.expanded(given.setdefault("out", str(runs.default_out(name, resume=True))))
-        if not (earlier := latest_files(out / CHECKPOINTS)) and "server" in given:
+        earlier = latest_files(out / CHECKPOINTS, None if options.force else given["args"])
+        if not earlier and "server" in given:
             say(f"{out} holds nothing to go on from, so the job starts afresh")
     elif "detach" in given and is_folder and "out" in given:
         raise UsageError("--detach writes nothing; when the job is done, use `covey pull ID --out DIR`")

@@ -1,9 +1,12 @@
 """A worker's ties to its launcher."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 from covey.core.shared import SharedMemory
+from covey.elastic.arguments import Arguments
 from covey.elastic.channel import Channel
 
 
@@ -26,6 +29,14 @@ class Board:
         self.dials = self.memory.view(0, 8 * len(Dial)).cast("d")
 
 
+class Invocation(NamedTuple):
+    """How the job was started."""
+
+    job: str
+    arguments: Arguments
+    force: bool
+
+
 @dataclass
 class Tether:
     line: Channel
@@ -33,11 +44,19 @@ class Tether:
     board: Board
     snapshot: int | None  # the file to restore from
     between_failures: float | None  # seconds, as far as this job has seen
+    invocation: Invocation
     is_stateful: bool = False
+    on_success: Callable[[SystemExit | None], None] | None = None  # called last of all, if the script exits with 0
 
-    def note_stateful(self) -> None:
+    def may_save_at_exit(self, place: list[int]) -> bool:
+        """Wait until the other ranks have ended too. Return whether all did so with 0, and at this place."""
+        self.line.send({"type": "ended", "place": place})
+        return bool(self.line.receive()[0].get("save"))
+
+    def note_stateful(self, on_success: Callable[[SystemExit | None], None] | None = None) -> None:
         """Say that this worker shows its progress, and has nothing to do on SIGTERM once a peer has failed."""
         self.is_stateful = True
+        self.on_success = on_success or self.on_success
         self.line.send({"type": "stateful"})
 
     def note_stop(self) -> None:

@@ -28,6 +28,7 @@ class LaunchOptions:
     master_port: int = 0
     role: str = "default"
     run_id: str | None = None
+    force: bool = False  # go on from checkpoints of a run with other arguments
 
     def __post_init__(self) -> None:
         ranges = {

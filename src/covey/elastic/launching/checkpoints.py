@@ -1,15 +1,18 @@
 """Snapshots on disk: `step-0000001200-CHECKSUM.safetensors`, where CHECKSUM begins the file's SHA-256."""
 
+import hashlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from covey.core import files, linux
-from covey.core.blobs import digest_of
-from covey.core.errors import CoveyError
+from covey.core.blobs import PIECE_BYTES, digest_of
+from covey.core.errors import CoveyError, sample
 from covey.core.terminal import say
+from covey.elastic import arguments
+from covey.elastic.header import read_header, reading
 from covey.elastic.launching import queues
 
 _NAME = re.compile(r"step-(\d{10,})-([0-9a-f]{16})\.safetensors")
@@ -27,10 +30,34 @@ def listed(folder: Path) -> list[Checkpoint]:
     return sorted((Checkpoint(int(match[1]), match[2], path) for match, path in matches if match), reverse=True)
 
 
-def latest_files(folder: Path) -> list[Path]:
-    """All that another job needs in order to go on from this folder."""
+def is_whole(fd: int, checksum: str) -> bool:
+    """Whether an open checkpoint can be read, and is as it was written."""
+    digest, at = hashlib.sha256(), 0
+    try:
+        while piece := os.pread(fd, PIECE_BYTES, at):
+            digest.update(piece)
+            at += len(piece)
+    except OSError:
+        return False
+    return digest.hexdigest().startswith(checksum)
+
+
+def arguments_in(fd: int) -> arguments.Arguments | None:
+    """The arguments of the script that saved an open checkpoint, if it has recorded them."""
+    about = read_header(fd).about
+    with reading():
+        return arguments.read(about.get("arguments"))
+
+
+def latest_files(folder: Path, words: Sequence[str] | None) -> list[Path]:
+    """All that another job needs in order to go on from this folder. Refuses one whose arguments were not `words`."""
+    (shards := queues.Queues()).load(folder)
+    before = shards.arguments
     if found := Checkpoints(folder, 1).open_newest(-1):
-        os.close(found[1])
+        with os.fdopen(found[1]):
+            before = arguments_in(found[1])
+    if words is not None:
+        arguments.check_unchanged(before, arguments.recorded(words))
     return [*([found[0].path] if found else []), *folder.glob(queues.FILE)]
 
 
@@ -44,14 +71,19 @@ class Checkpoints:
         found = sorted([*listed(self.folder), *(listed(self._earlier) if self._earlier else ())], reverse=True)
         for one in (one for one in found if one.step > after and one.path not in self._damaged):
             try:
-                if digest_of(one.path)[0].startswith(one.checksum):
-                    return one, os.open(one.path, os.O_RDONLY)
+                fd = os.open(one.path, os.O_RDONLY)
             except FileNotFoundError:  # on a shared disk, the leader has just cleared it away
                 continue
-            say(f"covey: {one.path} does not match its checksum, and is passed over")
+            if is_whole(fd, one.checksum):
+                return one, fd
+            os.close(fd)
+            say(f"covey: {one.path} does not match its checksum: it is damaged, and is passed over")
             self._damaged.add(one.path)
         if self._damaged and after < 0:
-            raise CoveyError(f"every checkpoint in {self.folder} is damaged; to start afresh, choose another --out")
+            names = sample(sorted(path.name for path in self._damaged))
+            raise CoveyError(
+                f"every checkpoint in {self.folder} is damaged ({names}); to start afresh, choose another --out"
+            )
         return None
 
     def write(self, step: int, fd: int, size: int, copied: Callable[[], object]) -> None:

@@ -53,6 +53,10 @@ class Health:
         watched = (one for one in self.ranks.values() if one.dials[Dial.WATCHED] and not one.has_exited)
         return max((now - one.moved_at for one in watched), default=0)
 
+    def idle_for(self, now: float) -> float:
+        """For how long some rank has owed a step while no process has been busy."""
+        return min(self.quiet_for(now), now - self._busy_at)
+
     def hang(self, now: float) -> str | None:
         if self._timeout == 0:
             return None
@@ -62,7 +66,7 @@ class Health:
             if longest >= limit or self.quiet_for(now) >= (self._timeout or float("inf")):
                 return f"{_ranks(frozen)} froze, stopped by a signal"
         quiet, learned = self.quiet_for(now), _PAUSE_FACTOR * self.longest_pause
-        idle = min(quiet, now - self._busy_at)
+        idle = self.idle_for(now)
         if (
             quiet >= self._timeout
             if self._timeout

@@ -1,6 +1,6 @@
 """The records of jobs that ran on this machine alone, kept so as to advise their next runs.
 
-~/.local/state/covey/history/HASH.json   {"format": 1, "runs": [RECORD, ...]}, the newest last
+~/.local/state/covey/history/HASH.json   {"format": 2, "runs": [RECORD, ...], "checksum": ...}, the newest last
 """
 
 import hashlib
@@ -8,11 +8,12 @@ import json
 from contextlib import suppress
 from dataclasses import asdict
 
-from covey.core import files, places
+from covey.core import places
+from covey.elastic.launching import records
 from covey.protocol.advice import RUNS_CONSIDERED
 from covey.protocol.training import Record
 
-FORMAT = 1
+FORMAT = 2
 
 
 class History:
@@ -25,12 +26,10 @@ class History:
 
     def runs(self) -> list[Record]:
         with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            return list(map(Record.read, json.loads(self._path.read_bytes())["runs"]))
+            return list(map(Record.read, records.load(self._path)["runs"]))
         return []
 
     def add(self, record: Record) -> None:
         runs = list(map(asdict, [*self.runs(), record][-RUNS_CONSIDERED:]))
         with suppress(OSError):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with files.replacing(self._path) as draft:
-                draft.write_text(json.dumps({"format": FORMAT, "runs": runs}))
+            records.store(self._path, {"format": FORMAT, "runs": runs})

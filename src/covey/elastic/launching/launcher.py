@@ -11,11 +11,13 @@ from typing import NamedTuple
 
 from covey.core.complaints import Complaints
 from covey.core.errors import CoveyError
+from covey.core.files import DiskError
 from covey.core.keeper import USER_SIGNALS
 from covey.core.supervisor import heeded_stop_signals
 from covey.core.terminal import say
+from covey.elastic import arguments
 from covey.elastic.channel import Message
-from covey.elastic.launching.checkpoints import Checkpoints
+from covey.elastic.launching.checkpoints import Checkpoints, arguments_in
 from covey.elastic.launching.leader import Leader
 from covey.elastic.launching.member import Member
 from covey.elastic.launching.memory import Memory
@@ -26,6 +28,7 @@ from covey.protocol.states import CHECKPOINTS, Cause
 from covey.protocol.training import Record
 
 _REPORT_SECONDS = 2.0
+_MENDING_SECONDS = 40  # a node's disk may be full only until it has cleared another job away
 
 
 class Outcome(NamedTuple):
@@ -42,6 +45,7 @@ class Launcher:
         checkpoints = Checkpoints(self._folder, settings.options.keep_checkpoints, settings.earlier)
         self.vault, self._memory = Vault(checkpoints, settings.options.shared_memory), Memory()
         self._member = Member(settings, self.vault, self._memory)
+        self._arguments = arguments.recorded(settings.args)
         self._generation: Message = {"number": 0, "members": []}
         self._leader: Leader | None = None
         self._status: Message = {"port": 0, "done_with": 0}
@@ -89,7 +93,7 @@ class Launcher:
             outcome = await self._take_part_in_all()
             self._tell()
             await self._member.rest()
-            await self._store()
+            await self._store(_MENDING_SECONDS if has_peers else 0)
             return outcome
         finally:
             for chore in chores:
@@ -123,7 +127,9 @@ class Launcher:
             await self._until(lambda: self._restored >= number or (self._carried >= number and not needs_files))
             for folder in filter(None, (self._folder, self._settings.earlier)):
                 self._memory.queues.load(folder)
+            await self.vault.check_latest()
             await self.vault.look_on_disk()
+            self._check_arguments()
 
         self._memory.merge(generation)
         first, leading = generation["members"][0], None
@@ -149,6 +155,13 @@ class Launcher:
         if not failure:
             return Outcome(Cause.FINISHED, "has finished", leads)
         return Outcome(Cause(failure["cause"]), failure["detail"], True)
+
+    def _check_arguments(self) -> None:
+        """Refuse another run's checkpoints before the script starts, since it might write over that run's outputs."""
+        if not self._settings.options.force:
+            latest = self.vault.latest
+            before = arguments_in(latest.fd) if latest else self._memory.queues.arguments
+            arguments.check_unchanged(before, self._arguments)
 
     async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         wire = Wire(reader, writer, SILENCE_SECONDS)
@@ -181,14 +194,22 @@ class Launcher:
         if self._status.get("is_warm"):
             self._report(self._status | {"record": asdict(self.record)})
 
-    async def _store(self) -> None:
-        await self.vault.flush()
-        await self._store_queues()
+    async def _store(self, patience: int) -> None:
+        """Write the last save. A disk that fails is tried again each second, for so many."""
+        for seconds_left in range(patience, -1, -1):
+            try:
+                await self.vault.flush()
+                return await self._store_queues()
+            except DiskError:
+                if not seconds_left:
+                    raise
+            await asyncio.sleep(1)
+        return None
 
     async def _store_queues(self) -> None:
         async with self._storing:
             if self.vault.writes and (dump := self._memory.queues.dump()):
-                await asyncio.to_thread(self._memory.queues.store, dump, self._folder)
+                await asyncio.to_thread(self._memory.queues.store, dump, self._folder, self._arguments)
 
     async def _unless(self, is_over: Callable[[], object], task: "asyncio.Task[object]") -> bool:
         """Wait for a task, and cancel it if it is over or we are to stop. Return whether it got to its end."""

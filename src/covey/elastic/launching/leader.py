@@ -14,6 +14,7 @@ from covey.core.terminal import say
 from covey.elastic.channel import Message
 from covey.elastic.launching import node_check
 from covey.elastic.launching.health import Health
+from covey.elastic.launching.last_save import may_save
 from covey.elastic.launching.ledger import Ledger, between_failures
 from covey.elastic.launching.memory import Memory
 from covey.elastic.launching.roll import Roll
@@ -25,6 +26,7 @@ _ECHO_SECONDS = 2.0  # how long an echo waits for its cause
 _SETTLE_SECONDS = 1.0  # a worker's death may be the first sign of its node's
 _PROBE_SECONDS = 120.0
 _LOOK_BUSY_SECONDS = 5.0
+_LEFT_ALONE_SECONDS = 20.0
 
 
 class Leader:
@@ -38,6 +40,8 @@ class Leader:
         self._ready: dict[int, Message] = {}
         self._health = Health(0, 0)
         self._ledger: Ledger | None = None
+        self._ended: dict[int, list[int] | None] = {}
+        self._has_answered = False  # the ranks that wait to save as they exit
 
     async def lead(self, own: Wire) -> None:
         beating, farewell = asyncio.create_task(self._beat()), True
@@ -94,6 +98,7 @@ class Leader:
 
     async def _watch(self, running: set[int]) -> Message | None:
         echo, echoed_at = None, 0.0
+        self._ended, self._has_answered = {}, False
         while running:
             place, message = await self._next()
             now = self._clock.now()
@@ -106,6 +111,9 @@ class Leader:
                 echo, echoed_at = failure, now
             if echo and now - echoed_at > _ECHO_SECONDS:
                 return echo
+            if message["type"] == "ended":
+                self._ended[message["rank"]] = message["place"]
+            self._answer_last_save(now)
             if message["type"] == "pulse" and not place:
                 if hang := self._health.hang(now):
                     return {"cause": Cause.HANG, "detail": hang}
@@ -113,6 +121,18 @@ class Leader:
                     say(f"covey: {(line := f'{self._name(rank)} {how}')}")
                     self._memory.record.stragglers = [*self._memory.record.stragglers, line][-MAX_CAUSES:]
         return None
+
+    def _answer_last_save(self, now: float) -> None:
+        if self._has_answered or not any(self._ended.values()):
+            return
+        verdict = may_save(self._ended, sum(self._workers.values()))
+        # Ranks that are still in their loop may be waiting for one that has left it alone. Its exit will tell them.
+        if verdict is None and self._health.idle_for(now) < _LEFT_ALONE_SECONDS:
+            return
+        self._has_answered = True
+        self.roll.tell_all("last_save", may_save=bool(verdict))
+        if not verdict:
+            say("covey: the ranks have not all left their loop at the same step, so its last steps are not saved")
 
     async def _restart(self, failure: Message) -> bool:
         """A failure counts only if every member lives to confirm it. Otherwise it is that of a lost node."""

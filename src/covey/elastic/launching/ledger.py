@@ -29,6 +29,7 @@ class Ledger:
         record, sums = self._record, [sum(board[dial] for board in boards) for dial in Dial]
         samples, worked = (sums[dial] - self._sums[dial] for dial in (Dial.SAMPLES, Dial.WORKED))
         worked /= self._workers
+        record.step = max([record.step, *(int(board[Dial.STEP]) for board in boards)])
         if worked > 0:
             if not record.step_seconds:  # goodput counts from the first step, and so far only the workers' time has
                 record.began, record.useful = now - worked, 0
@@ -36,7 +37,6 @@ class Ledger:
                 self._size.samples, self._size.seconds = self._size.samples + samples, self._size.seconds + worked
                 record.throughput += [self._size] * (self._size not in record.throughput)
             record.course = _extended(record.course or [(now - worked, 0, self._workers)], now, samples, self._workers)
-            record.step = max(record.step, *(int(board[Dial.STEP]) for board in boards))
             record.step_seconds = sums[Dial.WORKED] / max(sums[Dial.BEATS], 1)
         elif not record.step_seconds:  # of a script that shows no steps, all the time that its workers are up
             worked = now - self._posted_at

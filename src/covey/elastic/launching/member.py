@@ -91,6 +91,9 @@ class Member:
                 self._looks_busy = message["looks_busy"]
             elif message["type"] == "shard":
                 self._answer_shard(message["rank"], message)
+            elif message["type"] == "last_save":
+                if self._shift:
+                    self._shift.answer_last_save(message["may_save"])
             else:
                 orders.put_nowait(message)
         self._memory.merge(message)
@@ -129,6 +132,7 @@ class Member:
                 await self._shift.dump_stacks()
             await self._shift.end(together=False)
             self._shift = None
+            await self._vault.check_latest()
 
     async def _pulse(self, wire: Wire) -> Message:
         looking: asyncio.Task[None] | None = None
@@ -160,6 +164,8 @@ class Member:
             if message["more"]:
                 self._asking.add(message["rank"])
         if not self._wire:
+            if message["type"] == "ended" and self._shift:
+                self._shift.decide_last_save()
             return self._answer_shards_with_stop()
         if message["type"] == "finished":
             self._send_pulse(self._wire, "last_pulse")

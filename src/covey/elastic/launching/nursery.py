@@ -158,8 +158,17 @@ class Nursery:
             in_charge=True,
         )
         os.close(theirs)
-        job = {"run_as": options.run_as, "cold": options.cold_start, "skip": self._skip, "grace": settings.grace}
-        self._parent.send(job | {"counts_optimiser_steps": bool(options.hang_timeout)})
+        self._parent.send(
+            {
+                "id": settings.job,
+                "run_as": options.run_as,
+                "cold": options.cold_start,
+                "skip": self._skip,
+                "grace": settings.grace,
+                "force": options.force,
+                "counts_optimiser_steps": bool(options.hang_timeout),
+            }
+        )
         await _readable([self._parent, self.tree])
         return self._parent.receive()[0] if _is_readable(self._parent) else {}
 

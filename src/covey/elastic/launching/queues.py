@@ -1,15 +1,18 @@
 """Which shards are done, and which is next. Every launcher has a copy, and copies merge."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from covey.core import files
 from covey.core.errors import CoveyError, UsageError
+from covey.core.files import DiskError
+from covey.elastic import arguments
+from covey.elastic.arguments import Arguments
+from covey.elastic.launching import records
 
-FORMAT = 1
-FILE = "shards.json"  # {"format": 1, "queues": {CALL: {"count": N, "below": N, "done": [N, ...]}}}
+FORMAT = 2
+# A record with "queues": {CALL: {"count": N, "below": N, "done": [N, ...]}} and, since format 2, "arguments".
+FILE = "shards.json"
 
 
 @dataclass
@@ -32,6 +35,7 @@ class Queues:
     def __init__(self) -> None:
         self._queues: dict[str, _Queue] = {}
         self._stored: dict[str, Any] = {}
+        self.arguments: Arguments | None = None  # of the script, in the file that was loaded
 
     def finish(self, call: int, count: int, shard: int | None) -> None:
         if (queue := self._queues.setdefault(str(call), _Queue(count))).count != count:
@@ -67,23 +71,22 @@ class Queues:
     def load(self, folder: Path) -> None:
         if (path := folder / FILE).exists():
             try:
-                stored = json.loads(path.read_bytes())
-                if stored["format"] != FORMAT:
+                stored = records.load(path)
+                if stored["format"] not in range(1, FORMAT + 1):
                     raise CoveyError(f"{path} has format {stored['format']}, which needs a newer Covey than this one")
                 for queue in stored["queues"].values():
                     if {*map(type, (queue["count"], queue["below"], *queue["done"]))} != {int}:
                         raise TypeError
+                self.arguments = arguments.read(stored.get("arguments"))
                 self.merge(stored["queues"])
             except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
                 raise CoveyError(f"{path} is damaged; delete it to do every shard again") from None
 
-    def store(self, dump: dict[str, Any], folder: Path) -> None:
+    def store(self, dump: dict[str, Any], folder: Path, given: Arguments) -> None:
         """May run on any thread."""
         if dump != self._stored:
             try:
-                folder.mkdir(parents=True, exist_ok=True)
-                with files.replacing(folder / FILE) as draft:
-                    draft.write_text(json.dumps({"format": FORMAT, "queues": dump}))
+                records.store(folder / FILE, {"format": FORMAT, "queues": dump, "arguments": given})
             except OSError as error:
-                raise CoveyError(f"cannot write {folder / FILE}: {error.strerror}") from None
+                raise DiskError(f"cannot write {folder / FILE}: {error.strerror}") from None
             self._stored = dump

@@ -18,6 +18,7 @@ from covey.core.terminal import say
 from covey.core.tracebacks import is_ours
 from covey.core.units import show_seconds
 from covey.elastic.channel import Message
+from covey.elastic.launching.last_save import may_save
 from covey.elastic.launching.nursery import Fork, Nursery
 from covey.elastic.launching.settings import worker_variables
 from covey.elastic.launching.vault import Mark, Vault
@@ -49,6 +50,9 @@ class Shift:
         self._grants: set[asyncio.Task[None]] = set()
         self._ending: asyncio.Task[None] | None = None
         self._was_killed = self._is_overdue = False
+        self._ended: dict[int, list[int] | None] = {}
+        self._waiting: list[int] = []  # ranks that have ended, and would save
+        self._may_save: bool | None = None
         self._store: Fork | None = None
         with listener:
             if start["node_rank"] == 0 and start["has_store"]:
@@ -81,8 +85,23 @@ class Shift:
         """Stopped `together`, a State saves first. Otherwise it could not, and only other scripts get a SIGTERM."""
         if not together and self.is_stateful:
             self.kill()
+        if self._waiting:
+            self.decide_last_save()
         self._ending = self._ending or asyncio.create_task(self._end())
         return asyncio.shield(self._ending)
+
+    def answer_last_save(self, may_save: bool) -> None:
+        """Tell the ranks that have ended, and any that end later, whether to save before they exit."""
+        self._may_save = may_save
+        while self._waiting:
+            if not (fork := self.forks[self._waiting.pop()]).has_exited:
+                fork.line.send({"save": may_save})
+
+    def decide_last_save(self) -> None:
+        """Answer without a leader. Only a node that has all the ranks can say yes."""
+        verdict = may_save(self._ended, self._start["world"]) if self._start["nodes"] == 1 else False
+        if verdict is not None:
+            self.answer_last_save(verdict)
 
     def kill(self) -> None:
         self._was_killed = True
@@ -120,6 +139,9 @@ class Shift:
                 self._vault.commit(mark, message["size"], urgent=message["urgent"])
             case "shard":
                 self._tell(message | {"rank": rank})
+            case "ended":
+                self._waiting.append(rank)
+                self._note_end(rank, message["place"])
             case "probed":
                 self._probed = max(self._probed, message["seconds"])
             case "stopped":
@@ -136,8 +158,16 @@ class Shift:
                     self._fail(rank, Cause.SIGNAL if status < 0 else Cause.EXIT, describe_exit(status))
             case "exited":
                 self._unfinished -= 1
+                self._note_end(rank, None)
                 if not (self._unfinished or self._failed):
                     self._tell({"type": "finished", "seconds": self._probed})
+
+    def _note_end(self, rank: int, place: list[int] | None) -> None:
+        if self._may_save is not None:
+            self.answer_last_save(self._may_save)
+        elif self._start["task"] == "script":
+            self._ended[rank] = place
+            self._tell({"type": "ended", "rank": rank, "place": place})
 
     def _hear_store(self, message: Message) -> None:
         """The ranks would wait for ever for a store that has failed to start."""
@@ -147,6 +177,8 @@ class Shift:
 
     def _fail(self, rank: int, cause: Cause, detail: str, echo: bool = False, traceback: str = "") -> None:
         """An `echo` is most likely the doing of another rank."""
+        if self._ending:  # no leader is listening
+            self.answer_last_save(False)
         if rank not in self._failed:
             self._failed.add(rank)
             self._tell(

@@ -11,9 +11,10 @@ from typing import NamedTuple
 from covey.core import linux
 from covey.core.complaints import Complaints
 from covey.core.errors import CoveyError
+from covey.core.files import DiskError
 from covey.core.terminal import say
 from covey.core.units import show_size
-from covey.elastic.launching.checkpoints import Checkpoints
+from covey.elastic.launching.checkpoints import Checkpoints, is_whole
 
 _LEAST_REST_SECONDS, _MOST_REST_SECONDS = 2.0, 600.0
 _REST_FACTOR = 100  # so that the disk is written to for 1% of the time
@@ -48,6 +49,14 @@ class Vault:
         self._is_on_disk = False
         self._returned, self._news, self._urgent = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._writing, self._reserving = asyncio.Lock(), asyncio.Lock()
+
+    async def check_latest(self) -> None:
+        """If the latest is a checkpoint that has been damaged since it was opened, take the one before."""
+        held = self.latest
+        if held and held.slot is None and not await asyncio.to_thread(is_whole, held.fd, held.mark.checksum):
+            os.close(held.fd)
+            self.latest = None
+            await self.look_on_disk()
 
     async def look_on_disk(self) -> None:
         after = self.latest.mark.step if self.latest else -1
@@ -119,7 +128,7 @@ class Vault:
                     )
                 except OSError as error:
                     folder = self._checkpoints.folder
-                    raise CoveyError(f"cannot write a checkpoint to {folder}: {error.strerror}") from None
+                    raise DiskError(f"cannot write a checkpoint to {folder}: {error.strerror}") from None
             self._written, self.written_step = mark, mark.step
 
     @property

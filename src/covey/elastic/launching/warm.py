@@ -31,8 +31,6 @@ _LATE_IMPORTS = ("torch._dynamo", "covey.elastic.training.state", "covey.elastic
 def main() -> None:
     for number in STOP_SIGNALS:  # the launcher ends us, once its workers have saved
         signal.signal(number, lambda *_: None)
-    for number in USER_SIGNALS:
-        signal.signal(number, worker.ignore_until_started)
     launcher = Channel(int(sys.argv[-1]))
     job = launcher.receive()[0]
     if not job:
@@ -44,6 +42,9 @@ def main() -> None:
     if spoiler := _warm_up(prelude, job["skip"]):
         launcher.send({"module": spoiler[0], "because": spoiler[1]})
         os._exit(0)
+    for number in USER_SIGNALS:
+        if signal.getsignal(number) == signal.SIG_DFL:  # an import may have put in a handler of its own
+            signal.signal(number, worker.ignore_until_started)
     gc.freeze()  # or each worker's collections would copy every page that has an object
     is_warm = "torch.distributed" in sys.modules
     launcher.send({"warm": is_warm, "ended_at": prelude.ended_at if prelude.uses_torch and not is_warm else None})

@@ -1,5 +1,6 @@
 """A fork of the warm parent: it waits for its order, and then becomes the script, a probe or a store."""
 
+import atexit
 import faulthandler
 import importlib.util
 import os
@@ -16,9 +17,9 @@ from covey.core.errors import CoveyError, UsageError
 from covey.core.keeper import USER_SIGNALS
 from covey.core.terminal import clipped
 from covey.core.tracebacks import explain
-from covey.elastic import tether
+from covey.elastic import arguments, tether
 from covey.elastic.channel import Channel, Message
-from covey.elastic.tether import Board, Dial, Tether
+from covey.elastic.tether import Board, Dial, Invocation, Tether
 
 DUMP_SIGNAL = signal.SIGRTMIN + 7  # the USR signals belong to the script
 # What gloo, NCCL and the store say when the trouble is another rank's.
@@ -44,8 +45,14 @@ def serve(job: Message, line_fd: int, vault_fd: int, board_fd: int, stacks_fd: i
         _keep_store(order["port"], files[0], line)
     os.environ.update(order["variables"])
     _reseed()
-    ties = Tether(line, Channel(vault_fd), Board(board_fd), files[0] if files else None, order["between_failures"])
+    snapshot, invocation = (
+        files[0] if files else None,
+        Invocation(job["id"], arguments.recorded(sys.argv[1:]), job["force"]),
+    )
+    ties = Tether(line, Channel(vault_fd), Board(board_fd), snapshot, order["between_failures"], invocation)
     tether.current, pid = ties, os.getpid()
+    success: list[SystemExit | None] = []
+    atexit.register(_conclude, ties, pid, success)  # first, so that it comes after the script's threads and handlers
     try:
         if order["task"] == "probe":
             from covey.elastic.training.probe import probe
@@ -55,8 +62,11 @@ def serve(job: Message, line_fd: int, vault_fd: int, board_fd: int, stacks_fd: i
         if job["counts_optimiser_steps"] and "torch" in sys.modules:
             _count_optimiser_steps(ties)
         _run(job)
+        success.append(None)
     except SystemExit as exit:
-        if exit.code not in (0, None) and os.getpid() == pid:  # now, since shutting down breaks the peers' connections
+        if exit.code in (0, None):
+            success.append(exit)
+        elif os.getpid() == pid:  # now, since shutting down breaks the peers' connections
             if not isinstance(exit.code, int):
                 print(exit.code, file=sys.stderr, flush=True)
                 exit.code = 1
@@ -66,12 +76,25 @@ def serve(job: Message, line_fd: int, vault_fd: int, board_fd: int, stacks_fd: i
         if os.getpid() != pid:
             raise
         _report(error, line)
+        sys.exit(1)
     ties.board.dials[Dial.WATCHED] = 0
+
+
+def _conclude(ties: Tether, pid: int, success: list[SystemExit | None]) -> None:
+    """Let a State have the last word, if the script has succeeded: by `sys.exit(0)`, or by reaching its end."""
+    if success and ties.on_success and os.getpid() == pid:
+        try:
+            ties.on_success(success[0])
+        except Exception as error:
+            _report(error, ties.line)
+            with suppress(OSError, ValueError):
+                sys.stdout.flush()
+            os._exit(1)  # an exit handler cannot change the status in any other way
 
 
 def _run(job: Message) -> None:
     for number in USER_SIGNALS:
-        if signal.getsignal(number) is ignore_until_started:  # an import may have put in its own
+        if signal.getsignal(number) is ignore_until_started:
             signal.signal(number, signal.SIG_DFL)
     if job["run_as"] == "program":
         signal.signal(DUMP_SIGNAL, signal.SIG_IGN)
@@ -101,7 +124,7 @@ def _find_module(name: str) -> Any:
     return spec if spec.submodule_search_locations is None else _find_module(f"{name}.__main__")
 
 
-def _report(error: BaseException, line: Channel) -> NoReturn:
+def _report(error: BaseException, line: Channel) -> None:
     text = explain(error).removeprefix("error: ")
     is_ours = isinstance(error, CoveyError)
     headline = text.replace("\n ", ",") if is_ours else f"{type(error).__name__}: {error}".removesuffix(": ")
@@ -116,7 +139,6 @@ def _report(error: BaseException, line: Channel) -> NoReturn:
     held = clipped(text, 4000) if is_echo else ""  # shown only if no better cause turns up
     kind = "refused" if isinstance(error, UsageError) else "raised"
     line.send({"type": kind, "error": clipped(headline, 1000), "echo": is_echo, "traceback": held})
-    sys.exit(1)
 
 
 def _reseed() -> None:

@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, TensorDataset, default_collate, get_worker_info
 
-from covey.core.errors import UsageError
 from covey.elastic.training import generators
 from covey.elastic.training.checks import as_count
 from covey.elastic.training.order import Share, cut
+from covey.elastic.training.splitting import Splitter
 from covey.elastic.training.stopping import leave_stopping_to_parent
 
 
@@ -28,6 +27,7 @@ class Batch:
     epoch: int
     ends_epoch: bool
     _longest: int = field(repr=False)  # of all the ranks' shares
+    _splitter: Splitter = field(repr=False, compare=False)
 
     def split(self, size: int) -> list["Batch"]:
         """Micro-batches of at most `size` samples, for gradient accumulation. Every rank gets equally many."""
@@ -36,15 +36,28 @@ class Batch:
         for part in (cut(length, number, count) for number in range(count)):
             scale = self.scale * (part.stop - part.start) / length
             part = part if part.stop > part.start else slice(0, 1)
-            data, longest = _rows(self.data, part, length), math.ceil(self._longest / count)
+            data, longest = self._splitter.rows(self.data, self.indices, part), math.ceil(self._longest / count)
             pieces.append(replace(self, indices=self.indices[part], data=data, scale=scale, _longest=longest))
         return pieces
 
 
-def batch_of(share: Share, data: Any, step: int, world: int) -> Batch:
+def batch_of(share: Share, data: Any, step: int, world: int, splitter: Splitter) -> Batch:
     scale = len(share.indices) * world / share.total  # DDP divides the ranks' sum by the world size
     place = (step, share.start.epoch, share.end.epoch > share.start.epoch)
-    return Batch(share.indices or [share.filler], data, scale, *place, math.ceil(share.total / world))
+    return Batch(share.indices or [share.filler], data, scale, *place, math.ceil(share.total / world), splitter)
+
+
+def splitter_for(dataset: Any, collate: Callable[[list[Any]], Any] | None, own: Mapping[str, Any]) -> Splitter:
+    """Make the `Splitter` for a loop over this dataset. `own` are the script's random generators."""
+
+    def collated(indices: list[int]) -> Any:
+        drawn = generators.capture(own)  # after a restart this happens at another step, which must not show
+        try:
+            return _collated(dataset, indices, collate)
+        finally:
+            generators.restore(drawn, own)
+
+    return Splitter(collated if collate else None)
 
 
 def fetched(
@@ -70,46 +83,20 @@ class _Shares:
     collate: Callable[[list[Any]], Any] | None
 
     def __getitem__(self, share: Share) -> Any:
-        dataset, indices = self.dataset, share.indices or [share.filler]
+        indices = share.indices or [share.filler]
         if get_worker_info():  # its generators are not saved, so random transforms start from the position
             text = f"{self.key} {share.start.epoch} {indices[0]}"
             generators.seed_for_loading(int.from_bytes(hashlib.sha256(text.encode()).digest()[:4]))
-        if type(dataset) is TensorDataset and not self.collate:
-            rows = torch.tensor(indices)
-            return [tensor[rows] for tensor in dataset.tensors]
-        fetch_all = getattr(dataset, "__getitems__", None)
-        return (self.collate or default_collate)(fetch_all(indices) if fetch_all else [dataset[i] for i in indices])
+        return _collated(self.dataset, indices, self.collate)
+
+
+def _collated(dataset: Any, indices: list[int], collate: Callable[[list[Any]], Any] | None) -> Any:
+    if type(dataset) is TensorDataset and not collate:
+        rows = torch.tensor(indices)
+        return [tensor[rows] for tensor in dataset.tensors]
+    fetch_all = getattr(dataset, "__getitems__", None)
+    return (collate or default_collate)(fetch_all(indices) if fetch_all else [dataset[i] for i in indices])
 
 
 def _unchanged(data: Any) -> Any:
     return data
-
-
-def _rows(data: Any, part: slice, length: int) -> Any:
-    if data is None or isinstance(data, str | int | float):
-        return data
-    if isinstance(data, Mapping):
-        return {key: _rows(value, part, length) for key, value in data.items()}
-    if isinstance(data, list | tuple) and _has_rows(data, length):
-        columns = [_rows(column, part, length) for column in data]
-        return type(data)(*columns) if hasattr(data, "_fields") else type(data)(columns)
-    if _is_column(data, length):
-        return data[part]
-    raise UsageError(
-        f"batch.split cannot cut a {type(data).__name__} that has no row for each of the {length} samples; "
-        "give `batches` a length, and load each micro-batch's `indices` yourself"
-    )
-
-
-def _is_column(data: Any, length: int) -> bool:
-    if isinstance(data, torch.Tensor | np.ndarray):
-        return bool(data.shape[:1] == (length,))
-    return isinstance(data, list | tuple) and len(data) == length
-
-
-def _has_rows(data: Any, length: int) -> bool:
-    """Whether it is a column or a collection of columns, as opposed to one sample."""
-    if isinstance(data, Mapping | list | tuple):
-        members = data.values() if isinstance(data, Mapping) else data
-        return all(_is_column(one, length) or _has_rows(one, length) for one in members)
-    return False

@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -52,14 +51,6 @@ def fix_buckets(wrapper: Any) -> None:
     finally:
         wrapper.module = module
     wrapper.zero_grad()
-
-
-def align_buffers(wrapper: Any) -> None:
-    """Give every rank rank 0's, as the next forward pass would, so that all nodes save the same state."""
-    if wrapper.broadcast_buffers:
-        for name, buffer in wrapper.module.named_buffers():
-            if name not in wrapper.parameters_to_ignore:
-                dist.broadcast(buffer, 0)
 
 
 @contextmanager

@@ -1,17 +1,17 @@
 """State dicts to bytes and back, with one copy and no pickle.
 
 A snapshot is a safetensors file, so any tool can read its tensors, which are named by their paths: `model.fc.weight`.
-Its metadata has one entry, `covey`: {"format": 1, "tree": TREE}. TREE is JSON, with a one-key object for each thing
-that JSON lacks. safetensors' own writer cannot fill a buffer that is already mapped, which is the whole point here.
+Its metadata has one entry, `covey`: {"format": 2, "tree": TREE, "arguments": ARGUMENTS}. TREE is JSON, with a one-key
+object for each thing that JSON lacks. Format 1 has neither the script's arguments nor values for single ranks.
+safetensors' own writer cannot fill a buffer that is already mapped, which is the whole point here.
 """
 
 import collections
+import hashlib
 import json
 import math
 import os
-import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
 from typing import Any
 
 import numpy as np
@@ -19,10 +19,12 @@ import torch
 
 from covey.core.errors import CoveyError, UsageError
 from covey.core.values import MAX_DEPTH
+from covey.elastic.arguments import Arguments
+from covey.elastic.header import FORMAT, LENGTH, read_header, reading
 
-FORMAT = 1
-_LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 64
+_LARGE_BYTES = 1 << 16
+_FACTORS = np.frombuffer(hashlib.shake_128().digest(4096), np.uint64) | np.uint64(1)
 _CODES = {
     "float64": "F64",
     "float32": "F32",
@@ -39,20 +41,21 @@ _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": collections.OrderedDict, "
 class Draft:
     """A snapshot that has been laid out. It points at the live tensors until it is written."""
 
-    def __init__(self, state: dict[str, Any]) -> None:
-        self._tensors: dict[str, Any] = {}
+    def __init__(self, state: dict[str, Any], arguments: Arguments | None = None) -> None:
+        self.tensors: dict[str, Any] = {}
         tree = self._describe(state, ())
-        header: dict[str, Any] = {"__metadata__": {"covey": json.dumps({"format": FORMAT, "tree": tree})}}
+        about = {"format": FORMAT, "tree": tree, "arguments": arguments}
+        header: dict[str, Any] = {"__metadata__": {"covey": json.dumps(about)}}
         self._spans, end = [], 0
         # The widest come first, since the format allows no padding between tensors.
-        for name, tensor in sorted(self._tensors.items(), key=lambda item: -item[1].element_size()):
+        for name, tensor in sorted(self.tensors.items(), key=lambda item: -item[1].element_size()):
             start, end, code = end, end + tensor.nbytes, _CODES.get(_name_of(tensor.dtype))
             shape = list(tensor.shape) if code else [tensor.nbytes]
             header[name] = {"dtype": code or "U8", "shape": shape, "data_offsets": [start, end]}
             self._spans.append((tensor, start, end))
         text = json.dumps(header).encode()
-        text += b" " * (-(len(text) + _LENGTH.size) % _ALIGNMENT)
-        self._head = _LENGTH.pack(len(text)) + text
+        text += b" " * (-(len(text) + LENGTH.size) % _ALIGNMENT)
+        self._head = LENGTH.pack(len(text)) + text
         self.size = len(self._head) + end
 
     def write(self, buffer: memoryview) -> None:
@@ -64,6 +67,21 @@ class Draft:
             else:
                 torch.from_numpy(data[start:end]).view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
+    def checksum(self) -> int:
+        """A CRC for comparing live states, which is about as quick as a copy. It is never stored.
+
+        A large tensor is first boiled down to weighted sums of its words, which takes a third of a CRC's time.
+        """
+        crc = zlib.crc32(self._head)
+        for tensor in (tensor for tensor, start, end in self._spans if end > start):
+            data = _bytes_of(tensor.cpu().contiguous())
+            bulk = len(data) - len(data) % _FACTORS.nbytes if len(data) > _LARGE_BYTES else 0
+            if bulk:
+                rows = data[:bulk].view(np.uint64).reshape(-1, len(_FACTORS))
+                crc = zlib.crc32(np.einsum("ij,j", rows, _FACTORS), crc)
+            crc = zlib.crc32(data[bulk:], crc)
+        return crc
+
     def _describe(self, value: Any, path: tuple[Any, ...]) -> Any:
         if len(path) > MAX_DEPTH:
             raise UsageError(f"cannot save {_show(path[:3])}: it is nested more than {MAX_DEPTH} deep, or holds itself")
@@ -74,9 +92,9 @@ class Draft:
             return value
         if type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided and not value.is_meta:
             name = _show(path)
-            while name in self._tensors:
+            while name in self.tensors:
                 name += "_"
-            self._tensors[name] = value.detach().resolve_conj()
+            self.tensors[name] = value.detach().resolve_conj()
             return {"tensor": [name, _name_of(value.dtype), list(value.shape), value.device.type]}
         if isinstance(value, bytes):
             return {"bytes": self._describe(np.frombuffer(value, np.uint8), path)}
@@ -101,15 +119,17 @@ class Draft:
 class Snapshot:
     """Each value is read into memory of its own, since the file's will be used again."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, start: int = 0) -> None:
         self._fd, self._size = fd, os.fstat(fd).st_size
-        with _reading():
-            (length,) = _LENGTH.unpack(os.pread(fd, _LENGTH.size, 0))
-            self._header = json.loads(os.pread(fd, min(length, self._size), _LENGTH.size))
-            self._start, about = _LENGTH.size + length, json.loads(self._header["__metadata__"]["covey"])
-            if (format := about["format"]) != FORMAT:
-                raise CoveyError(f"the checkpoint has format {format}, which needs a newer Covey than this one")
+        self._header, about, self._start = read_header(fd, start)
+        with reading():
             self._trees = dict(about["tree"]["dict"])
+
+    def nested(self, name: str) -> list["Snapshot"]:
+        """Open a value that is a list of snapshots, each a tensor of bytes. None of their tensors is read yet."""
+        with reading():
+            entries = [self._header[node["tensor"][0]] for node in self._trees.get(name, ())]
+            return [Snapshot(self._fd, self._start + entry["data_offsets"][0]) for entry in entries]
 
     def names(self) -> list[str]:
         return list(self._trees)
@@ -117,7 +137,7 @@ class Snapshot:
     def read(self, name: str, device: Any = None) -> Any:
         """Tensors come back on their kind of device, unless one is given."""
         tree = self._trees[name]
-        with _reading():
+        with reading():
             return self._build(tree, device)
 
     def _build(self, node: Any, device: Any) -> Any:
@@ -157,15 +177,6 @@ class Snapshot:
                 raise CoveyError(f"the checkpoint ends in the middle of {name}")
             rest, offset = rest[count:], offset + count
         return tensor
-
-
-@contextmanager
-def _reading() -> Iterator[None]:
-    """A checksum vouches only that the file is as it was written, by whatever program."""
-    try:
-        yield
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError, struct.error) as error:
-        raise CoveyError(f"the checkpoint is damaged, or not one of Covey's ({error!r:.200})") from None
 
 
 def _bytes_of(tensor: Any) -> Any:

@@ -7,22 +7,30 @@ import threading
 from types import FrameType
 from typing import Any, NoReturn, Self
 
+from covey.core.keeper import USER_SIGNALS
 from covey.elastic import tether
 
 
 class Stopping:
+    """Hears SIGTERM during a loop, and notes when a signal has reached a handler of the script's own."""
+
     def __init__(self) -> None:
         self.asked = False
-        self._before: Any = None
+        self.was_warned = False  # so that a `break` may mean "not now" rather than "done"
+        self.has_raised = False  # in a handler, and so at any point of a step
+        self._before: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if tether.current and threading.current_thread() is threading.main_thread():
-            self._before = signal.signal(signal.SIGTERM, self._hear)
+            for number in (signal.SIGTERM, *(one for one in USER_SIGNALS if callable(signal.getsignal(one)))):
+                self._before[number] = signal.getsignal(number)
+                signal.signal(number, self._hear)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._before is not None and signal.getsignal(signal.SIGTERM) == self._hear:
-            signal.signal(signal.SIGTERM, self._before)
+        for number, handler in self._before.items():
+            if handler is not None and signal.getsignal(number) == self._hear:
+                signal.signal(number, handler)
 
     def leave(self) -> NoReturn:
         if tether.current:
@@ -30,9 +38,14 @@ class Stopping:
         sys.exit(128 + signal.SIGTERM)
 
     def _hear(self, number: int, frame: FrameType | None) -> None:
-        self.asked = True
-        if callable(self._before):
-            self._before(number, frame)
+        self.asked |= number == signal.SIGTERM
+        if callable(handler := self._before[number]):
+            self.was_warned = True
+            try:
+                handler(number, frame)
+            except BaseException:
+                self.has_raised = True
+                raise
 
 
 def leave_stopping_to_parent(_: int) -> None:

@@ -1,13 +1,15 @@
 """The few collectives that Covey adds to a script's own."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from covey.core.errors import UsageError
+from covey.elastic.training.snapshot import Draft
 
 _SLACK_BYTES = 256
 
@@ -18,12 +20,37 @@ class World:
             raise UsageError("call torch.distributed.init_process_group() before elastic.State()")
         self.rank: int = dist.get_rank() if dist.is_initialized() else 0
         self.size: int = dist.get_world_size() if dist.is_initialized() else 1
-        self.spans_nodes = self.size > int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
+        self._store = dist.distributed_c10d._get_default_store() if self.size > 1 else None
         self._room = 0  # for what each rank sends. It is kept, so that gathering seldom takes two collectives
         # With NCCL, each would have to wait for the GPU's queue to drain.
         self._group = (
             dist.new_group(backend="gloo") if self.size > 1 and "gloo" not in dist.get_backend_config() else None
         )
+
+    @contextmanager
+    def regrouped(self) -> Iterator[None]:
+        """Form a new process group for a last save, since a script that has ended may have destroyed its own."""
+        if self.size == 1:
+            yield
+            return
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        store = dist.PrefixStore("covey-last-save", self._store)
+        dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size)
+        self._group = None
+        yield
+        dist.barrier()  # rank 0 may be keeping the store
+        dist.destroy_process_group()
+
+    def collected(self, draft: Draft, receivers: Sequence[int]) -> list[Any]:
+        """Every rank's snapshot, each as a tensor of bytes, on the ranks that are `receivers`. Others get none."""
+        (size,) = self.greatest([draft.size])
+        ours = torch.zeros(int(size), dtype=torch.uint8, device="cpu")
+        draft.write(ours.numpy().data)
+        parts = [torch.empty_like(ours) for _ in range(self.size if self.rank in receivers else 0)]
+        for receiver in receivers:
+            dist.gather(ours, parts if receiver == self.rank else None, receiver, self._group)
+        return parts
 
     def greatest(self, values: Sequence[float]) -> list[float]:
         if self.size == 1:

@@ -212,16 +212,15 @@ def test_a_private_head_learns_on_a_frozen_body():
     import torch
 
     torch.manual_seed(0)
-    first, x = get_weights(torch_network()), torch.randn(200, 4)
+    first, x, net = get_weights(torch_network()), torch.randn(200, 4) + 1, torch_network()
 
     def loss(net, x):
         return ((net(x) - x[:, :1]) ** 2).mean()
 
     def train(client, model):
-        net = set_weights(torch_network(), model)
-        net[1].eval()
+        set_weights(net, model).train()  # in which a frozen BatchNorm would use each batch's statistics
         optimizer = torch.optim.SGD(net.parameters(), 0.1)
-        for batch in torch.randn(4, 32, 4):
+        for batch in torch.randn(4, 32, 4) + 1:
             optimizer.zero_grad()
             loss(net, batch).backward()
             optimizer.step()
@@ -230,6 +229,8 @@ def test_a_private_head_learns_on_a_frozen_body():
     last = fitted(fed.FedAvg(), first, train, rounds=10, privacy=central(noise_multiplier=0.05))
     assert_only_the_head_has_moved(first, last)
     assert loss(set_weights(torch_network(), last).eval(), x) < 0.2
+    net(x)
+    assert "1.running_mean" not in unchanged(first, get_weights(net))  # outside the task, the layer is as it was
 
 
 @services
@@ -293,7 +294,7 @@ def test_a_server_copy_that_is_all_frozen_is_only_for_scoring():
 
 @services
 @pytest.mark.parametrize("privacy", [central, local])
-@pytest.mark.parametrize("name", ["0.weight", "positions"])
+@pytest.mark.parametrize("name", ["0.weight", "1.running_mean", "positions"])
 def test_a_task_that_trains_what_the_server_takes_for_frozen_is_told(privacy, name):
     first = get_weights(torch_network())
 

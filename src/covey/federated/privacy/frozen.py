@@ -49,7 +49,7 @@ def find_frozen(privacy: Privacy, model: Mapping[Where, Value], roles: Mapping[W
             "every array of the model is frozen, so nothing would be trained; narrow the privacy option frozen=, "
             "or name what the task changes in unfrozen="
         )
-    return Frozen(places, [where for where in places if where in untrained and where not in declared])
+    return Frozen(places, [where for where in places if where not in declared])
 
 
 def noisy_variances(model: Mapping[Where, Value], frozen: Frozen) -> list[Where]:

@@ -10,11 +10,12 @@ from covey.core.arrays import Array, dtype_named, is_integral
 from covey.core.values import Value, Where, locate
 from covey.federated.called import CalledClient
 from covey.federated.client import Result
-from covey.federated.differences import Differences, norm
+from covey.federated.differences import Differences, dotted, norm
 from covey.federated.keystream import add_noise, derive
 from covey.federated.layout import flatten
 from covey.federated.privacy.frozen import floored
 from covey.federated.vetting import Refused
+from covey.federated.weights.frozen_norms import holding_statistics
 from covey.federated.wrapping import Basis, Inner, Step
 
 
@@ -64,13 +65,15 @@ class _PrivateStep(Step):
 
     def _value(self, inner: Inner, basis: Basis) -> Value:
         """Run the task. One that trains what the server takes for frozen would work in vain, so it is refused."""
-        value = basis.checked(inner(), basis.like.narrow).value
+        with holding_statistics([dotted(where) for where in self.frozen]):
+            value = basis.checked(inner(), basis.like.narrow).value
         flat = flatten(value)
         for where in self.assumed:
             if _has_changed(flat[where], basis.origin.get(where, 0)):
                 raise Refused(
-                    f"changed {locate(where)}, which is frozen or a buffer in the server's model. Name it in the "
-                    "privacy option unfrozen=[...] to train it under noise, or in frozen=[...] to keep it as it is"
+                    f"changed {locate(where)}, which is frozen or a buffer in the server's model. Run a frozen "
+                    "layer in eval mode, or name the array in the privacy option unfrozen=[...] to train it under "
+                    "noise, or in frozen=[...] to keep it as it is"
                 )
         return value
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from covey.core.arrays import Array, Arrays
 from covey.core.errors import UsageError
+from covey.federated.weights import frozen_norms
 from covey.federated.weights.view import View, Weight
 
 # Each wrapper's package and class, and the attribute that holds what it wraps.
@@ -51,6 +52,7 @@ def view(model: Any) -> View | None:
         chosen._metadata = getattr(state, "_metadata", None)  # or layers take it for a checkpoint of an old torch
         # This copies in place, so ties, devices, dtypes and an optimiser's references all stay.
         module.load_state_dict(chosen, strict=False)
+        frozen_norms.hold(module, keys)
         return model
 
     weights = {

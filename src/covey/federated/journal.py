@@ -268,6 +268,14 @@ class Journal:
             path.unlink()
         return replaced
 
+    def add_progress(self, lines: Sequence[str], after: int, turnouts: Mapping[tuple[str, str], Turnout]) -> None:
+        """For a run that has no state to commit. The lines take the place of all but the first `after`."""
+        with self._transaction():
+            self._db.execute("DELETE FROM metrics WHERE id > ?", (after,))
+            self._db.executemany("INSERT INTO metrics VALUES (NULL, 1, ?)", [(line,) for line in lines])
+            for (name, task), turnout in turnouts.items():
+                self._add_turnout((name, task, 1), turnout)
+
     def _add_turnout(self, key: tuple[str, str, int], turnout: Turnout) -> None:
         query = "SELECT heard, needed, left_out, reason FROM turnouts WHERE name = ? AND task = ? AND loop = ?"
         before = Turnout(*self._db.execute(query, key).fetchone() or ())

@@ -80,7 +80,7 @@ def describe(clients: Sequence[LeftOut]) -> str:
     return sample([f"{client.name} ({counted(client.times, 'time')})" for client in clients], 20)
 
 
-def check_sites(journal: Journal) -> None:
+def check_sites(journal: Journal, allowance: str = "min_clients=") -> None:
     """Raise `SitesMissing` if a named site was asked, and has had no part although the app did not allow that."""
     by_site: defaultdict[str, defaultdict[str, Turnout]] = defaultdict(lambda: defaultdict(Turnout))
     for name, task, turnout in journal.turnouts():
@@ -90,7 +90,7 @@ def check_sites(journal: Journal) -> None:
     if missing:
         raise SitesMissing(
             f"the run has ended without any part from {sample(missing)}. Its results are kept. Mend that and run "
-            "it anew, or let the app do without some sites by giving min_clients="
+            f"it anew, or let the app do without some sites by giving {allowance}"
         )
 
 

@@ -189,6 +189,13 @@ class Timeline:
         turnouts = self._changes.turnouts
         turnouts[name, task] = turnouts.get((name, task), Turnout()) + turnout
 
+    def record(self, lines: Sequence[str], after: int) -> None:
+        """For an app with rounds of its own, as Flower's: put lines of metrics, and the turnouts, in the journal."""
+        self._folder.prepare_metrics()
+        with writing(self._folder.path):
+            self._journal.add_progress(lines, after, self._changes.turnouts)
+        self._changes.turnouts.clear()
+
     def note(self, key: str, value: Any) -> None:
         """Keep something of Covey's own, in JSON, as `run.state` keeps the app's."""
         self._changes.notes[key] = value

@@ -30,6 +30,7 @@ EXCUSED = [
     ("devices.md", "[Timer]", _SYSTEMD),
     ("devices.md", "--tpm-root", "a made-up measurement; tests/devices/test_attestation.py takes one from a TPM"),
     ("flower.md", "my-flower-app", "the reader's own app; tests/flower/test_apps.py gives others a --run-config"),
+    ("flower.md", "min-clients", "a part of the reader's own file; tests/flower/test_faults.py gives it to an app"),
     ("frameworks.md", "--template pytorch", "tests/test_templates.py makes and trains each template"),
     ("jobs.md", "--image", "a made-up image, and a GPU; tests/jobs/test_kinds.py submits all three kinds"),
     ("launch.md", "--nnodes", _GPUS),

@@ -12,6 +12,7 @@ import pytest
 from tests.cluster import Cluster
 from tests.conftest import Command
 from tests.federated.test_report import contents, timeline
+from tests.flower.test_faults import faulty, metrics, model
 from tests.processes import living, wait_until
 
 pytestmark = pytest.mark.services
@@ -165,8 +166,9 @@ def test_slow_imports_miss_no_ttl_two_strategies_keep_their_rounds_and_straggler
     )
     covey("run", app, "--clients", 2, "--workers", 1, "--out", "out")
     lines = [json.loads(line) for line in (covey.folder / "out/metrics.jsonl").open()]
-    assert [(line.get("loop"), line["round"]) for line in lines] == [(None, 1), (None, 2), (2, 1)]
+    assert [(line.get("loop"), line["round"]) for line in lines] == [(None, 0), (None, 1), (None, 2), (2, 1)]
     assert "cannot resume" in covey("run", app, "--clients", 2, "--out", "out", "--resume", status=2).stderr
+    assert "cannot resume; choose another" in covey("run", app, "--clients", 2, "--out", "out", status=2).stderr
 
 
 @pytest.mark.parametrize(
@@ -183,3 +185,39 @@ def test_a_broken_app_is_explained(covey, server, status, words):
         "from flwr.serverapp import ServerApp\napp = ServerApp()\napp.main()(lambda g, c: 1 / 0)"
     )
     assert words in covey("run", app, "--clients", 2, "--workers", 0, status=status).stderr
+
+
+@pytest.mark.parametrize("where", ["simulated", "deployed"])
+def test_neither_a_workers_start_nor_its_replacement_counts_against_a_timeout(covey, request, where):
+    slow = "\nimport sys\ntime.sleep(2.5 * any('.worker' in word for word in sys.orig_argv))\n"
+    arguments = faulty(covey, "message", imports=slow, fault="hang once", timeout=2)
+    env = request.getfixturevalue("nodes").env if where == "deployed" else {}
+    covey(*arguments, *(() if env else ("--workers", 1)), "--out", "out", env=env)
+    exchanges = [json.loads(line) for line in (covey.folder / "out/timeline.jsonl").open()]
+    assert [line["accepted"] for line in exchanges if line["task"] == "train"] == [2, 3, 3]
+    assert model(covey).tolist() == [3, 3, 3]
+
+
+def test_a_start_over_keeps_what_the_first_start_had_reached(covey, nodes):
+    covey(*faulty(covey, "message", event="die"), "--out", "out", env=nodes.env)
+    out = covey.folder / "out"
+    assert (model(covey)[0], (out / "best.txt").read_text()) == (3, "from the end")
+    assert [line["round"] for line in metrics(covey)] == [0, 1, 2, 3]
+    assert model(covey, "out/start-1/model.safetensors")[0] == 2
+    assert (out / "start-1/best.txt").read_text() == "from round 2"
+    assert [line["round"] for line in metrics(covey, "out/start-1")] == [0, 1, 2]
+    assert (out / "start-1/app_metrics.jsonl").read_text() == "round 0\nround 1\nround 2\n"
+    assert (out / "app/beside.txt").read_text() == "beside the code"
+
+
+def test_a_cancelled_job_yields_its_rounds_its_model_and_its_files(covey, nodes):
+    id = covey(*faulty(covey, "message", event="hold"), "--detach", env=nodes.env).stdout.strip()
+    wait_until((covey.folder / "mark").exists, 60)
+    nodes("cancel", id)
+    nodes("wait", id, status=1)
+    nodes("pull", id, "--out", covey.folder / "out")
+    assert model(covey).tolist() == [2, 2, 2]
+    assert [line["round"] for line in metrics(covey)] == [0, 1, 2]
+    assert (covey.folder / "out/best.txt").read_text() == "from round 2"
+    assert (covey.folder / "out/app_metrics.jsonl").read_text() == "round 0\nround 1\nround 2\n"
+    assert (covey.folder / "out/app/beside.txt").read_text() == "beside the code"

@@ -68,3 +68,17 @@ def test_an_untested_flower_is_refused_with_the_command(monkeypatch):
     monkeypatch.setattr(project.metadata, "version", lambda name: "1.9.0")
     with pytest.raises(UsageError, match=r"flwr 1\.9\.0 here\. Run: pip install 'flwr>="):
         project.check_installed()
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("min-clients = 0", "at least 1"),
+        ('min-clients = "2"', "a whole number"),
+        ("min_clients = 2", "only min-clients"),
+    ],
+)
+def test_a_wrong_allowance_is_refused(tmp_path, line, words):
+    (tmp_path / "pyproject.toml").write_text(f"{PYPROJECT}[tool.covey]\n{line}")
+    with pytest.raises(UsageError, match=words):
+        Project.find(tmp_path)

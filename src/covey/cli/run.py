@@ -19,6 +19,7 @@ from covey.core.errors import UsageError
 from covey.core.hardware import BRIEF_BLAS_SPIN
 from covey.core.pairs import guess, split_pairs
 from covey.core.terminal import name_from
+from covey.protocol.states import JOURNAL
 
 if TYPE_CHECKING:
     from covey.federated.source import AppFile
@@ -127,6 +128,8 @@ def run(
                 check_installed()  # here, or the error would point into the made-up entry file
             if resume:
                 raise UsageError("a Flower app cannot resume, as it keeps its progress to itself; run it anew")
+            if out and (out / JOURNAL).exists():
+                raise UsageError(f"{out} holds a run, and a Flower app cannot resume; choose another --out")
             file, given = flower.entry(), {"overrides": json.dumps(flower.overrides(run_config or (), given))}
             clients = flower.supernodes if clients is None and sites is None else clients
         elif run_config:

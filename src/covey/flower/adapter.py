@@ -1,4 +1,4 @@
-"""A Flower app as a Covey app: its ClientApp is the one task, and its ServerApp runs beside the server function."""
+"""A Flower app as a Covey app: its ClientApp runs as a task, and its ServerApp beside the server function."""
 
 import gc
 import pkgutil
@@ -11,9 +11,9 @@ from typing import Any
 
 from flwr.app import Context, Message, Metadata, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import ServerApp
 from flwr.supercore.logger import update_console_handler
-from flwr.supercore.task_identity import TaskIdentity
 
 from covey.core import codec
 from covey.core.errors import UsageError
@@ -27,32 +27,44 @@ from covey.federated.deployment.fleet import NodeFleet
 from covey.federated.identity import file_digests
 from covey.federated.run import Run
 from covey.federated.source import loading
+from covey.federated.vetting import Refused
 from covey.flower import arrays as quick_arrays
 from covey.flower import records
-from covey.flower.courier import Courier
-from covey.flower.grid import RUN_ID, SERVER, CoveyGrid, node_id
-from covey.flower.post import Post
+from covey.flower.grid import SERVER, become, node_id
 from covey.flower.project import Project
+from covey.flower.screening import screen, screen_before_mods
 
 
 def app_for(project: Project) -> App:
+    """The Covey app that runs this Flower app."""
     update_console_handler(colored=sys.stderr.isatty())
     quick_arrays.install()
+    screen_before_mods()
     app = App()
     # Each side imports only its own half, which may need what the other side lacks.
     client_app = cache(lambda: _component(project.client, ClientApp))
 
     @app.task
-    def flower(client: Client, arrays: list[bytes], run_config: dict[str, Any]) -> Result:
+    def flower(client: Client, arrays: list[bytes], run_id: int, config: dict[str, Any], factors: list[str]) -> Result:
         assert isinstance(client, CalledClient)
-        return _answer(client_app(), client, arrays, run_config)
+        try:
+            return _answer(client_app(), client, arrays, run_id, config, factors)
+        except Refused as refusal:
+            return Result({"refused": str(refusal)})
 
-    flower._is_seeded, app._warm_up = False, client_app
+    @app.task
+    def flower_start(client: Client) -> Result:
+        return Result(None)
+
+    flower._is_seeded = flower_start._is_seeded = False
+    app._warm_up = client_app
     app._origin = lambda settings: {"settings": project.config | (settings["overrides"] or {}), "code": _code(project)}
 
     @app.server
     def main(run: Run, overrides: dict[str, Any] | None = None) -> None:
-        server_app, config = _component(project.server, ServerApp), project.config | (overrides or {})
+        from covey.flower.serving import Serving  # and so Flower's strategies, which no worker needs
+
+        server_app = _component(project.server, ServerApp)
         # Flower's strategies draw their cohorts from Python's generator, and its privacy draws noise from NumPy's.
         # So outside a simulation that one is left alone: the seed is no secret.
         seed = int(run.rng.integers(2**32))
@@ -61,11 +73,7 @@ def app_for(project: Project) -> App:
         else:
             client_app()  # what it lacks is better heard of once, and now
             seeding.seed_globals(seed)
-        post = Post()
-        courier = Courier(run._asker, run._moment.seed, flower.name, config, post)
-        grid = CoveyGrid(post, run.clients, overrides or {})
-        _become(SERVER)
-        courier.serve(lambda: server_app(grid, Context(RUN_ID, SERVER, {}, RecordDict(), dict(config))))
+        Serving(run, project, overrides or {}).serve(server_app)
 
     return app
 
@@ -75,26 +83,39 @@ def _code(project: Project) -> dict[str, str]:
     return file_digests([path for module in modules for path in files_of(module, project.folder)], project.folder)
 
 
-def _answer(client_app: ClientApp, client: CalledClient, arrays: list[bytes], run_config: Mapping[str, Any]) -> Result:
+def _answer(
+    client_app: ClientApp,
+    client: CalledClient,
+    arrays: list[bytes],
+    run_id: int,
+    run_config: Mapping[str, Any],
+    factors: list[str],
+) -> Result:
     letter, node = codec.decode(client.member.parcel or b""), node_id(client.index)
-    _become(node)
+    if letter["type"] == "evaluate" and _lacks_evaluation(client_app):
+        error = ErrorCode.CLIENT_APP_RAISED_EXCEPTION, "No evaluate function registered with name 'default'"
+        return Result({"error": error, "optional": True})
     # Made now, by this machine's clock, which is the one that the reply's time to live is measured on.
     metadata = Metadata(
-        RUN_ID, letter["id"], SERVER, node, "", letter["group"], time.time(), letter["ttl"], letter["type"]
+        run_id, letter["id"], SERVER, node, "", letter["group"], time.time(), letter["ttl"], letter["type"]
     )
-    message = records.message(metadata, records.unpack(letter["outline"], [arrays[at] for at in letter["arrays"]]))
+    sent = [arrays[at] for at in letter["arrays"]]
+    message = records.message(metadata, records.unpack(letter["outline"], sent))
     state = records.unpack(*client.state["records"]) if "records" in client.state else RecordDict()
     node_config = {"partition-id": client.index, "num-partitions": client.count, **client.config}
-    context = Context(RUN_ID, node, node_config, state, dict(run_config))
+    context = Context(run_id, node, node_config, state, dict(run_config))
 
     if letter["seed"] is not None:
         seeding.seed_globals(letter["seed"])
+    become(run_id, node)
     try:
         reply = client_app(message, context)
     finally:
-        _become(SERVER)  # which, with no workers, shares this process
+        become(run_id, SERVER)  # which, with no workers, shares this process
     if not isinstance(reply, Message):
         raise TypeError(f"the ClientApp returned {type(reply).__name__}, not a Message")
+    if reply.has_content():
+        screen(reply.content, letter["type"], sent, factors)
     if context.state or "records" in client.state:
         client.state["records"] = tuple(records.pack(context.state))
     value: Value = (
@@ -105,9 +126,9 @@ def _answer(client_app: ClientApp, client: CalledClient, arrays: list[bytes], ru
     return Result(value)
 
 
-def _become(node: int) -> None:
-    """Flower makes no message until it knows whose it is."""
-    TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, RUN_ID, node
+def _lacks_evaluation(client_app: ClientApp) -> bool:
+    """An app need not evaluate, though Flower's strategies ask it to by default."""
+    return client_app._call is None and "evaluate.default" not in client_app._registered_funcs
 
 
 def _component(reference: str, kind: type) -> Any:

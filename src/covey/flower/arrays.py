@@ -29,10 +29,35 @@ def read(array: Array) -> arrays.Array:
     data = array.data
     if type(data) is not bytes or array.stype != SType.NUMPY:
         return _slow_read(array)
-    header = data[: 10 + int.from_bytes(data[8:10], "little")]
-    if (known := _layouts.get(header)) and len(data) == known[2]:
-        return np.frombuffer(data, known[0], offset=len(header)).reshape(known[1]).copy()
-    found = _slow_read(array)
+    known = _known(data)
+    return _read_and_remember(data) if known is None else known.copy()
+
+
+def view(data: bytes) -> arrays.Array | None:
+    """The array in these bytes, not to be written to. None if they are not in NumPy's format, as trees are not."""
+    if not data.startswith(np.lib.format.MAGIC_PREFIX):
+        return None
+    known = _known(data)
+    try:
+        return _read_and_remember(data) if known is None else known
+    except Exception:  # NumPy evaluates the header, and lets many kinds of error through
+        return None
+
+
+def _header_of(data: bytes) -> bytes:
+    return data[: 10 + int.from_bytes(data[8:10], "little")]
+
+
+def _known(data: bytes) -> arrays.Array | None:
+    header = _header_of(data)
+    layout = _layouts.get(header)
+    if layout is None or len(data) != layout[2]:
+        return None
+    return np.frombuffer(data, layout[0], offset=len(header)).reshape(layout[1])
+
+
+def _read_and_remember(data: bytes) -> arrays.Array:
+    found, header = _slow_read(new_array("", (), SType.NUMPY, data)), _header_of(data)
     if _is_plain(found) and len(data) == len(header) + found.nbytes and len(_layouts) < _MOST_HEADERS:
         _layouts[header] = found.dtype, found.shape, len(data)
     return found

@@ -1,110 +1,133 @@
-"""Carrying the ServerApp's messages to a fleet, and the replies back.
-
-A ServerApp keeps its progress in its own variables, so there is nothing to commit and nothing to
-resume from. A job that a coordinator starts again starts over, with fresh client states.
-"""
+"""Carrying the ServerApp's messages to a fleet, and the replies back."""
 
 import logging
-import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from flwr.app import Error, RecordDict
 from flwr.common.constant import ErrorCode
 
 from covey.core import codec, linux
-from covey.core.errors import CoveyError, UsageError
-from covey.federated.asking import Asker
+from covey.core.terminal import clipped
 from covey.federated.deployment.fleet import NodeFleet
-from covey.federated.fleet import Delivery, Exchange, Flight, Reply, Terms
-from covey.federated.folder import writing
-from covey.federated.intake import OpenFleet
+from covey.federated.fleet import Delivery, Exchange, Fleet, Flight, Reply, Terms
+from covey.federated.folder import RunFolder
 from covey.federated.moment import Moment
-from covey.federated.perform import late
+from covey.federated.perform import MAX_REASON, late
+from covey.federated.vetting import Refused
 from covey.flower import records
 from covey.flower.grid import reply_to
 from covey.flower.post import Letter, Post
 from covey.flower.rounds import RoundLog
+from covey.flower.screening import screen
 
 logger = logging.getLogger("covey")
 
-_MAX_STARTS = 5  # on a coordinator, which would start a ServerApp that always crashes for ever
-_HELD_BYTES = 1 << 30  # a strategy frees a whole round's replies at once, and the next round needs as much
-_LOOK_SECONDS = 0.05  # for new messages, while others are out on nodes
+ANSWER, START = "flower", "flower_start"  # the app's tasks. The second does nothing, once a worker is there to do it
+_LOOK_SECONDS = 0.05  # for new messages, and for what else the ServerApp has done
+_FIRST_START_SECONDS = 1800.0  # for a node to install what the app needs, and to import it
+_RESTART_SECONDS = 300.0  # to import it again. A message that has longer than this does not wait for a worker first
+_STARTS_FOR_EACH_CORE = 4  # enough simulated clients to reach every worker
+
+
+class Job(NamedTuple):
+    """What holds for all the messages of one start of an app."""
+
+    run_id: int
+    seed: int
+    start: int
+    run_config: Mapping[str, Any]
+    factors: Collection[str]  # the metrics that its strategies weigh updates by, as they become known
 
 
 class Courier:
-    def __init__(self, asker: Asker, seed: int, task: str, run_config: Mapping[str, Any], post: Post) -> None:
-        if isinstance(asker.fleet, OpenFleet):
-            raise UsageError("a Flower app addresses nodes by their ids, so it cannot run on devices; use --on nodes")
-        self._fleet, self._folder = asker.fleet, asker.folder
-        self._seed, self._task, self._run_config, self._post = seed, task, run_config, post
-        self._log = RoundLog(asker)
+    """Takes letters from the post until that is closed. It calls `tend` between batches, and while it waits."""
+
+    def __init__(
+        self, fleet: Fleet, folder: RunFolder, job: Job, post: Post, log: RoundLog, tend: Callable[[], None]
+    ) -> None:
+        self._fleet, self._folder, self._job = fleet, folder, job
+        self._post, self._log, self._tend = post, log, tend
         self._versions: dict[int, bytes] = {}
         self._sent: Counter[int] = Counter()
         self._batches = 0
         self._explained: set[str] = set()
-        self._start = self._count_start()
 
-    def serve(self, server_app: Callable[[], None]) -> None:
-        """The ServerApp gets a thread of its own, as in Flower, so that signals reach the fleet's owner."""
-        raised: list[BaseException] = []
+    def start_workers(self) -> None:
+        """Wait until the workers have loaded the app, so that none of its clocks counts that time.
 
-        def run() -> None:
-            try:
-                server_app()
-            except BaseException as error:
-                raised.append(error)
-            finally:
-                self._post.close()
+        One that cannot is no news yet: it fails at its first message.
+        """
+        clients = range(len(self._fleet.names))
+        if not isinstance(self._fleet, NodeFleet):
+            clients = clients[: _STARTS_FOR_EACH_CORE * linux.usable_cores()]
+        self._batches += 1
+        for _ in self._fleet.exchange(self._start_exchange(clients, _FIRST_START_SECONDS)):
+            pass
 
-        linux.keep_freed_memory(_HELD_BYTES)
-        thread = threading.Thread(target=run, name="ServerApp", daemon=True)
-        thread.start()
-        try:
-            if isinstance(self._fleet, NodeFleet):
-                self._serve_nodes(self._fleet)
-            else:
-                self._serve_simulation()
-        finally:
-            self._post.close()
-        if raised:
-            raise raised[0]
-        self._log.flush()
+    def carry(self) -> None:
+        """Return when the post is closed."""
+        if isinstance(self._fleet, NodeFleet):
+            self._serve_nodes(self._fleet)
+        else:
+            self._serve_simulation()
 
     def _serve_simulation(self) -> None:
         while not self._post.is_closed:
+            fresh = self._post.take((), _LOOK_SECONDS)
+            self._tend()
             # All workers see all the arrays, so that messages with different ones can be answered side by side.
-            for letters in _grouped(self._post.take((), wait=True), lambda letter: letter.seconds):
+            for letters in _grouped(fresh, lambda letter: letter.seconds):
                 self._batches += 1
                 with closing(self._fleet.exchange(self._exchange(letters, 0))) as deliveries:
                     self._receive(deliveries, {letter.client: letter for letter in letters})
 
     def _serve_nodes(self, fleet: NodeFleet) -> None:
         out: dict[int, tuple[Letter, Exchange]] = {}
+        ready: list[Letter] = []  # whose nodes have just shown that their workers are there
         while not self._post.is_closed:
             for client in [client for client, (letter, _) in out.items() if not self._post.is_awaited(letter)]:
                 fleet.recall([client])
                 del out[client]
-            if fresh := self._post.take(out, wait=not out):
-                self._batches += 1
-                # A node gets no arrays but its own.
-                groups = _grouped(fresh, lambda letter: (letter.seconds, *map(id, letter.content.arrays)))
-                for number, letters in enumerate(groups):
-                    exchange = self._exchange(letters, number)
-                    out |= {letter.client: (letter, _share(exchange, letter.client)) for letter in letters}
-                fleet.launch([Flight(letter.client, out[letter.client][1], 0) for letter in fresh], self._epoch)
+            busy = {*out, *(letter.client for letter in ready)}
+            fresh = self._post.take(busy, 0 if busy else _LOOK_SECONDS)
+            # A node's deadline runs from the launch, and its worker may have been replaced since its last message.
+            pressed = [letter for letter in fresh if letter.seconds < _RESTART_SECONDS]
+            ready += (letter for letter in fresh if letter.seconds >= _RESTART_SECONDS)
+            if ready or pressed:
+                out |= self._launch(fleet, ready, pressed)
+                ready.clear()
+            self._tend()
             for client in fleet.back(list(out), _LOOK_SECONDS) if out else ():
                 letter, exchange = out.pop(client)
-                self._receive(fleet.land(exchange), {client: letter})
+                deliveries = list(fleet.land(exchange))
+                if exchange.terms.task == START and not deliveries[0].replies[0].failure:
+                    ready.append(letter)
+                else:
+                    self._receive(deliveries, {client: letter})
+
+    def _launch(
+        self, fleet: NodeFleet, letters: Sequence[Letter], to_start: Sequence[Letter]
+    ) -> dict[int, tuple[Letter, Exchange]]:
+        """Send some letters, and for others only have their nodes' workers started."""
+        self._batches += 1
+        start = self._start_exchange([letter.client for letter in to_start], _RESTART_SECONDS)
+        out = {letter.client: (letter, _share(start, letter.client)) for letter in to_start}
+        # A node gets no arrays but its own.
+        groups = _grouped(letters, lambda letter: (letter.seconds, *map(id, letter.content.arrays)))
+        for number, group in enumerate(groups, 1):
+            exchange = self._exchange(group, number)
+            out |= {letter.client: (letter, _share(exchange, letter.client)) for letter in group}
+        fleet.launch([Flight(client, exchange, 0) for client, (_, exchange) in out.items()], self._epoch)
+        return out
 
     @property
     def _epoch(self) -> str:
-        return f"{self._start}-{self._batches}"
+        return f"{self._job.start}-{self._batches}"
 
     def _exchange(self, letters: Sequence[Letter], call: int) -> Exchange:
         arrays = {id(array): array for letter in letters for array in letter.content.arrays}
@@ -115,11 +138,18 @@ class Courier:
             envelope = {"id": metadata.message_id, "group": metadata.group_id, "type": metadata.message_type}
             inside = {"outline": content.outline, "arrays": [places[id(array)] for array in content.arrays]}
             parcels[client] = b"".join(codec.encode({**envelope, **inside, "ttl": float(metadata.ttl), "seed": seed}))
-        moment = Moment(self._seed, self._start, self._batches, call)
-        seconds, unused = letters[0].seconds, self._folder.journal.spools
-        terms = Terms(self._task, moment, len(letters), None, None, False, seconds, unused, by_hand=True)
-        arguments: Any = (list(arrays.values()), dict(self._run_config)), {}
+        terms = self._terms(ANSWER, call, len(letters), letters[0].seconds)
+        job = self._job
+        arguments: Any = (list(arrays.values()), job.run_id, dict(job.run_config), sorted(job.factors)), {}
         return Exchange(terms, arguments, [[client] for client in parcels], self._versions, 0, self._epoch, parcels)
+
+    def _start_exchange(self, clients: Sequence[int], seconds: float) -> Exchange:
+        terms = self._terms(START, 0, len(clients), seconds)
+        return Exchange(terms, ((), {}), [[client] for client in clients], self._versions, 0, self._epoch)
+
+    def _terms(self, task: str, call: int, clients: int, seconds: float) -> Terms:
+        moment, unused = Moment(self._job.seed, self._job.start, self._batches, call), self._folder.journal.spools
+        return Terms(task, moment, clients, None, None, False, seconds, unused, by_hand=True)
 
     def _next_seed(self, client: int) -> int | None:
         """None for a real node, whose privacy noise we must not be able to predict."""
@@ -127,7 +157,7 @@ class Courier:
             return None
         # By the client's own count, since how messages fall into batches depends on the threads' timing.
         self._sent[client] += 1
-        return int(np.random.SeedSequence([self._seed, client, self._sent[client]]).generate_state(1)[0])
+        return int(np.random.SeedSequence([self._job.seed, client, self._sent[client]]).generate_state(1)[0])
 
     def _receive(self, deliveries: Iterable[Delivery], letters: Mapping[int, Letter]) -> None:
         for delivery in deliveries:
@@ -137,24 +167,38 @@ class Courier:
                 return
 
     def _answer(self, letter: Letter, reply: Reply) -> None:
+        try:
+            answer = self._error(reply, letter) if reply.failure else self._content(reply, letter)
+        except Refused as refusal:
+            # As after an exception, the client goes on from the state that it had before.
+            self._fleet.forget(filter(None, [reply.version]))
+            reply = Reply(reply.client, str(refusal), seconds=reply.seconds)
+            answer = self._error(reply, letter, ErrorCode.UNKNOWN)
         if reply.version:
             self._fleet.forget(filter(None, [self._versions.get(reply.client)]))
             self._versions[reply.client] = reply.version
-        answer = self._error(reply, letter) if reply.failure else self._content(reply, letter)
-        self._log.add(letter.round, letter.metadata.message_type, reply, answer)
+        is_optional = isinstance(answer, Error) and not reply.failure and reply.value.get("optional") is True
+        self._log.add(letter, reply, answer, is_optional)
+        if self._log.is_all_answered:  # first, so that a step that the ServerApp has seen to its end is on disk
+            self._tend()
         self._post.deliver(letter, None if answer is None else reply_to(letter.metadata, answer))
 
-    def _content(self, reply: Reply, letter: Letter) -> RecordDict | Error | None:
+    def _content(self, reply: Reply, letter: Letter) -> RecordDict | Error:
         value = reply.value
+        match value:
+            case {"error": (int(code), str() | None as reason)}:
+                return Error(code, reason)
+            case {"refused": str(reason)}:
+                raise Refused(clipped(reason, MAX_REASON))
         try:
-            match value:
-                case {"error": (int(code), str() | None as reason)}:
-                    return Error(code, reason)
-            return records.unpack(**value)
+            content = records.unpack(**value)
         except (ValueError, TypeError, LookupError, AttributeError, StopIteration, RecursionError):
-            return self._error(Reply(reply.client, "sent a reply that is not a Flower message"), letter)
+            raise Refused("sent a reply that is not a Flower message") from None
+        if isinstance(self._fleet, NodeFleet):  # its worker has done that, but nothing from a node is believed
+            screen(content, letter.metadata.message_type, letter.content.arrays, self._job.factors)
+        return content
 
-    def _error(self, reply: Reply, letter: Letter) -> Error | None:
+    def _error(self, reply: Reply, letter: Letter, code: int = ErrorCode.NODE_UNAVAILABLE) -> Error | None:
         """None where the ServerApp's own timeout has passed: Flower gives no reply for that."""
         failure, name = reply.failure or "", self._fleet.names[reply.client]
         is_new = reply.traceback and reply.traceback not in self._explained
@@ -164,21 +208,9 @@ class Courier:
             if letter.seconds < letter.metadata.ttl:
                 return None
             code = ErrorCode.MESSAGE_UNAVAILABLE
-        else:
-            code = ErrorCode.CLIENT_APP_RAISED_EXCEPTION if reply.traceback else ErrorCode.NODE_UNAVAILABLE
+        elif reply.traceback:
+            code = ErrorCode.CLIENT_APP_RAISED_EXCEPTION
         return Error(code, f"{name} {failure}")
-
-    def _count_start(self) -> int:
-        if self._fleet.now is not None:
-            raise UsageError("--clock cannot go with a Flower app, which keeps its own real time")
-        start = int(self._folder.journal.recall("flower starts") or 0) + 1
-        if start > _MAX_STARTS:
-            raise CoveyError(f"the Flower app was cut short {_MAX_STARTS} times, and has to start over each time")
-        if start > 1:
-            logger.warning("a Flower app cannot resume, so it starts over")
-        with writing(self._folder.path):
-            self._folder.journal.record("flower starts", start)
-        return start
 
 
 def _grouped(letters: Iterable[Letter], key: Callable[[Letter], object]) -> Iterable[list[Letter]]:
@@ -189,4 +221,5 @@ def _grouped(letters: Iterable[Letter], key: Callable[[Letter], object]) -> Iter
 
 
 def _share(exchange: Exchange, client: int) -> Exchange:
-    return replace(exchange, groups=[[client]], parcels={client: exchange.parcels[client]})
+    parcels = {client: exchange.parcels[client]} if exchange.parcels else {}
+    return replace(exchange, groups=[[client]], parcels=parcels)

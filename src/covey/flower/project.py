@@ -39,6 +39,7 @@ class Project:
     client: str
     config: dict[str, Any]
     supernodes: int | None
+    min_clients: int | None  # that must have a part in the run. Without it, all that are asked must
 
     @classmethod
     def find(cls, given: Path) -> "Project | None":
@@ -53,7 +54,8 @@ class Project:
     @classmethod
     def read(cls, folder: Path) -> "Project":
         path = folder / "pyproject.toml"
-        flwr = _table(read_toml(path), "tool", "flwr")
+        tools = _table(read_toml(path), "tool")
+        flwr = _table(tools, "flwr")
         server, client = (_table(flwr, "app", "components").get(name) for name in ("serverapp", "clientapp"))
         if not all(isinstance(name, str) and re.fullmatch(r"[\w.]+:[\w.]+", name) for name in (server, client)):
             raise UsageError(
@@ -62,7 +64,7 @@ class Project:
         federation = str(_table(flwr, "federations").get("default", ""))
         supernodes = _table(flwr, "federations", federation, "options").get("num-supernodes")
         config = dict(_flattened(_table(flwr, "app", "config"), str(path)))
-        return cls(folder.resolve(), str(server), str(client), config, supernodes)
+        return cls(folder.resolve(), str(server), str(client), config, supernodes, _min_clients(tools, path))
 
     def entry(self) -> "AppFile":
         """A file that exists only in memory and in bundles. It asks for a tested Flower, and so for no Ray."""
@@ -96,6 +98,18 @@ def check_installed() -> None:
     if found is None or found not in SpecifierSet(TESTED):
         here = f"flwr {found}" if found else "no flwr"
         raise UsageError(f"this is a Flower app, and there is {here} here. Run: {requirements.pip([f'flwr{TESTED}'])}")
+
+
+def _min_clients(tools: Mapping[str, Any], path: Path) -> int | None:
+    ours = _table(tools, "covey")
+    if unknown := sorted(ours.keys() - {"min-clients"}):
+        raise UsageError(f"[tool.covey] in {path} takes only min-clients, not {unknown[0]!r}")
+    if "min-clients" not in ours:
+        return None
+    given = ours["min-clients"]
+    if type(given) is not int or given < 1:
+        raise UsageError(f"min-clients in {path} must be a whole number of at least 1, not {given!r}")
+    return given
 
 
 def _parse_pairs(text: str) -> dict[str, Any]:

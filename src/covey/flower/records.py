@@ -46,6 +46,11 @@ def message(metadata: Metadata, body: RecordDict | Error) -> Message:
     return make_message(metadata, error=body) if isinstance(body, Error) else make_message(metadata, body)
 
 
+def category_of(message_type: str) -> str:
+    """A type without its action: "train" for "train.finetune"."""
+    return message_type.partition(".")[0]
+
+
 def _as_json(thing: Any) -> Any:
     return {"bytes": base64.b64encode(thing).decode()} if isinstance(thing, bytes) else int(thing)
 

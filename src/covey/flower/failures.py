@@ -1,0 +1,97 @@
+"""Whether enough clients have answered for a Flower app's result to count. Flower itself goes on whatever fails."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from covey.core.errors import CoveyError, UsageError, counted
+from covey.federated.asking import Asker
+from covey.federated.participation import ONLY_METRICS, OUTSIDE_ROUNDS, check_sites
+from covey.flower.numbering import GETTING_READY
+from covey.flower.post import Letter
+from covey.flower.records import category_of
+
+ALLOWANCE = "min-clients under [tool.covey] in pyproject.toml"
+_HOPELESS_ROUNDS = 20  # without one good reply, after which an app that runs until it converges is stopped
+
+
+@dataclass
+class _Replies:
+    """What has come of one type of message."""
+
+    good: set[int] = field(default_factory=set)  # clients
+    failed: set[int] = field(default_factory=set)  # clients that answered with a failure, as against not at all
+    failures: int = 0
+    rounds: set[int] = field(default_factory=set)  # in which it failed
+    last: str = ""  # the latest failure, with its client's name
+
+
+class Failures:
+    """Counts good and failed replies, for the run's list of clients left out and to tell when nothing works."""
+
+    def __init__(self, asker: Asker, min_clients: int | None) -> None:
+        self._participation, self._names = asker.participation, asker.fleet.names
+        if min_clients and min_clients > len(self._names):
+            raise UsageError(f"{ALLOWANCE} is {min_clients}, but the run has {counted(len(self._names), 'client')}")
+        self._journal, self._min_clients = asker.folder.journal, min_clients
+        self._replies: defaultdict[str, _Replies] = defaultdict(_Replies)  # by type of message
+
+    def count(self, letter: Letter, failure: str | None, is_answered: bool = True) -> None:
+        """Count what has come of one message."""
+        kind, client = letter.metadata.message_type, letter.client
+        replies = self._replies[kind]
+        if failure:
+            replies.failures += 1
+            replies.rounds.add(letter.round.order)
+            replies.last = f"{self._names[client]} {failure}"
+            if is_answered:
+                replies.failed.add(client)
+            self.leave_out(letter, failure)
+        elif client not in replies.good:
+            replies.good.add(client)
+            self._participation.count([client], {}, task=_task_of(kind))
+
+    def leave_out(self, letter: Letter, reason: str) -> None:
+        """Name a client among those left out."""
+        task, excused = _task_of(letter.metadata.message_type), self._min_clients is not None
+        self._participation.count([], {letter.client: reason}, task=task, excused=excused)
+
+    def of_training(self, least_rounds: int = _HOPELESS_ROUNDS) -> CoveyError | None:
+        """The error to stop with, if training, or else everything, has done nothing but fail for so many rounds."""
+        nothing_works = not any(replies.good for replies in self._replies.values())
+        for kind, replies in self._replies.items():
+            matters = nothing_works or category_of(kind) == "train"
+            if matters and not replies.good and len(replies.rounds) >= least_rounds:
+                return _all_failed(kind, replies)
+        return None
+
+    def check(self) -> None:
+        """The ServerApp has returned. Raise if a step of it has never worked, or too few clients have had a part."""
+        if error := self.of_training(least_rounds=1):
+            raise error
+        for kind, replies in self._replies.items():
+            # A query may be a probe, which some clients are expected to fail at or to leave unanswered.
+            is_step = category_of(kind) == "evaluate" or len(replies.failed) == len(self._names)
+            if is_step and not replies.good:
+                raise _all_failed(kind, replies)
+        steps = {kind: replies for kind, replies in self._replies.items() if kind not in GETTING_READY}
+        training = [replies for kind, replies in steps.items() if category_of(kind) == "train"]
+        heard = set[int]().union(*(replies.good for replies in training or steps.values()))
+        if self._min_clients and len(heard) < self._min_clients:
+            raise CoveyError(
+                f"only {counted(len(heard), 'client')} had a part in the run, and {ALLOWANCE} is {self._min_clients}"
+            )
+        check_sites(self._journal, ALLOWANCE)
+
+
+def _task_of(message_type: str) -> str:
+    """A client that is only ever heard in evaluation, or only gives the first model, has no part in training."""
+    if message_type in GETTING_READY:
+        return OUTSIDE_ROUNDS
+    return "train" if category_of(message_type) == "train" else ONLY_METRICS
+
+
+def _all_failed(kind: str, replies: _Replies) -> CoveyError:
+    return CoveyError(
+        f"every client failed at every {kind!r} message of the Flower app, {replies.failures:,} in all. "
+        f"The last time, {replies.last}"
+    )

@@ -1,6 +1,7 @@
 """report.html, opened from the disk."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -21,10 +22,21 @@ def test_a_report_is_one_file_with_the_charts_and_what_it_takes_to_repeat_the_ru
     tab.chart(MARKUP)
     expect(tab.section("Rounds by client").locator("li.wary", has_text="client-2")).to_contain_text("straggler")
     expect(tab.rows("Refused updates")).to_contain_text(["client-1sent NaN in 'w'"] * 3)
+    expect(tab.rows("Clients left out")).to_contain_text(["client-13sent NaN in 'w'"])
     for fact in ("seed77", "rate0.5", f"name{MARKUP}", "eventful_app.py", "numpy=="):
         expect(tab.section("To repeat it")).to_contain_text(fact)
     tab.is_readable()
     assert tab.origins == {""}
+
+
+def test_a_forced_resume_is_repeated_in_stages(covey, tab):
+    run = ("run", eventful_app.__file__, "--clients=1", "--out=out", "--resume")
+    covey(*run, "--set=rounds=2")
+    covey(*run, "--set=rounds=3", "--set=rate=0.25", "--force")
+    tab.page.goto((covey.folder / "out/report.html").as_uri())
+    stages = r"First run it up to round 2.*rate0.5.*resume it with --force, from round 3.*rate0.25"
+    expect(tab.section("To repeat it")).to_contain_text(re.compile(stages, re.DOTALL))
+    tab.is_readable()
 
 
 def test_a_private_run_shows_what_it_has_spent_and_no_client(covey, tab):

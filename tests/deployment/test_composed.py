@@ -85,6 +85,41 @@ def test_a_secure_round_outlasts_a_kill_of_a_node_and_of_the_coordinator_at_ever
 
 
 @pytest.mark.services
+def test_a_secure_round_is_cancelled_and_resumed_at_every_stage(covey, cluster, gates):
+    cluster.start_server().start_nodes(4, "--config", f"gates={gates.folder}")
+    flags, stages = ("--clients", 4, "--set", "rounds=2"), ["Advertise", "Share", "Mask", "Reveal"]
+    cluster("run", APP, "--clients", 4, "--out", "out")
+    for stage in stages:
+        tries = gates.tries(stage, 0)
+        gates.hold(stage, 0)
+        id = cluster.submit(APP, *flags, "--resume")
+        gates.reached(stage, 0, tries + 1)
+        cluster("cancel", id)
+        gates.open()
+    cluster("run", APP, *flags, "--out", "out", "--resume")
+    covey("run", APP, *flags, "--out", "simulated", "--workers", 0)
+    assert outputs(covey.folder / "out") == outputs(covey.folder / "simulated")
+
+
+@pytest.mark.services
+def test_a_cancelled_stream_is_resumed_with_each_clients_state(cluster, gates):
+    cluster.start_server().start_nodes(3, "--config", f"gates={gates.folder}")
+    gates.hold("server", 6)
+    flags = ("--clients", 3, "--set", "how=stream", "--set", "rounds=20", "--set", f"pause={gates.folder}")
+    id = cluster.submit(APP, *flags)
+    gates.reached("server", 6)
+    cluster("cancel", id)
+    gates.open()
+    model, metrics = cluster.finish(cluster.submit(APP, *flags, "--resume"))
+    *rounds, last = lines(metrics)
+    arrivals = [line["arrivals"][0] for line in rounds]
+    expected = sum(gated_app.update(client) / np.sqrt(1 + age) for client, age in arrivals)
+    np.testing.assert_allclose(load(model)["w"], expected, atol=1e-4)
+    assert last["calls"] == [sum(client == index for client, _ in arrivals) for index in range(3)]
+    assert (len(rounds), any(line["failures"] for line in rounds)) == (20, False)
+
+
+@pytest.mark.services
 def test_a_restarted_node_will_not_reveal_the_other_kind_of_share(cluster, gates):
     flags = ("--config", f"gates={gates.folder}")
     cluster.start_server().start_nodes(4, *flags)

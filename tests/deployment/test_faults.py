@@ -48,7 +48,7 @@ def test_the_coordinator_is_killed_at_each_commit_point(covey, cluster):
     assert follower.wait(60) == 0
     assert outputs(covey.folder / "out") == simulated(covey, *flags)
     assert [job["state"] for job in cluster.json("jobs")] == ["succeeded"]
-    wait_until(lambda: not [*cluster.home.glob("jobs/*/blobs"), *covey.folder.glob("n?/jobs/*")])
+    wait_until(lambda: not [*cluster.home.glob("jobs/*/blobs"), *covey.folder.glob("n?/jobs/*/value*")])
     assert not list(covey.folder.glob("n?/cache/arguments/*"))
 
 

@@ -6,7 +6,9 @@ import pytest
 from safetensors.numpy import load
 
 from covey.protocol.link import Rejected
+from tests.devices import fleet_app
 from tests.devices.hand import Hand
+from tests.federated.test_report import contents
 from tests.processes import wait_until
 
 
@@ -53,6 +55,17 @@ def test_a_deadline_ends_a_round_and_below_the_minimum_fails_it(cluster, fleet):
     second.sit()
     assert "No other eligible client answered in time" in cluster("wait", job, status=1).stdout
     assert [funnel["accepted"] for funnel in fleet.funnels(job)] == [1, 0]
+
+
+def test_a_cancelled_job_yields_its_model_and_funnels_but_is_not_resumed(cluster, fleet):
+    (hand,) = hands(cluster.start_server(), 1)
+    job = fleet.submit(1, rounds=2, padding=0)
+    hand.sit().report(2.0)
+    cluster("cancel", fleet.reached(job, 2))
+    cluster("pull", job, "--out", "out")
+    assert load((fleet.folder / "out" / "model.safetensors").read_bytes())["w"].tolist() == [2.0] * 3
+    assert [funnel["accepted"] for funnel in contents(fleet.folder / "out")["funnels"]] == [1, 0]
+    assert "ran on devices" in cluster("run", fleet_app.__file__, "--clients", 1, "--resume", status=2).stderr
 
 
 def test_devices_that_enrol_during_the_run_take_the_next_index(cluster, fleet):

@@ -52,7 +52,7 @@ def test_each_format_has_a_sample_of_its_latest_version():
         "protocol/url_outputs.py": "out-url-{}",
         "federated/attendance.py": "timeline-{}.jsonl",
     }
-    inside_deployments = {"node/identity.py": 1, "node/device/diary.py": 1}
+    inside_deployments = {"node/identity.py": 2, "node/device/diary.py": 2}
     advice = "a new format, or a new version of one, needs a sample; see CONTRIBUTING.md"
     del declared["federated/report.py"]  # a report holds the code that reads it
     assert {name: declared[name] for name in declared.keys() - samples.keys()} == inside_deployments, advice

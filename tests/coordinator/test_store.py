@@ -4,7 +4,7 @@ from alembic.migration import MigrationContext
 
 from covey.coordinator.store import access, events, jobs, tables, tasks
 from covey.coordinator.store.database import Conflict, Database
-from covey.core.errors import UsageError
+from covey.core.errors import Damaged, UsageError
 from covey.protocol.messages import ExchangeRequest, Report, Terms
 from covey.protocol.states import Kind, Role, State
 from covey.protocol.submission import Submission
@@ -40,7 +40,16 @@ def request(epoch):
 
 
 def test_the_migrations_give_the_schema_that_the_code_uses(run):
-    assert run(lambda db: compare_metadata(MigrationContext.configure(db), tables.metadata)) == []
+    options = {"include_name": lambda name, kind, _: (kind, name) != ("table", "checksum")}
+    assert run(lambda db: compare_metadata(MigrationContext.configure(db, opts=options), tables.metadata)) == []
+
+
+def test_an_empty_database_is_no_new_start_where_one_is_expected(url):
+    for _ in range(2):
+        with pytest.raises(Damaged, match="empty"):
+            Database(url, is_expected=True)
+    Database(url).close()
+    Database(url, is_expected=True).close()
 
 
 def test_a_database_opens_again_unless_it_is_from_a_newer_covey(url, run):

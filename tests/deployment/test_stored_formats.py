@@ -49,3 +49,16 @@ def test_a_stored_coordinator_of_format_3_and_its_devices_finish_their_job(covey
     expected = fleet_app.app.run(clients=2, workers=0, settings={"rounds": 2}).model
     np.testing.assert_allclose(load(model)["w"], expected["w"], rtol=1e-6)
     assert [funnel["accepted"] for funnel in cluster.api("GET", f"/v1/jobs/{job['id']}/funnels")] == [2, 2]
+
+
+def test_a_stored_coordinator_node_and_device_with_checksums_go_on_in_another_place(covey, cluster):
+    """The first two were killed in round 2 of `faulty_app`. The device had made one pass."""
+    shutil.copytree(STORED / "deployment-4", covey.folder, dirs_exist_ok=True)
+    covey.write("gates/.keep", "")
+    cluster.start_server().start_node("n0", env={"COVEY_TOKEN": ""})
+    (job,) = cluster.json("jobs")
+    assert [json.loads(line)["calls"] for line in cluster.finish(job["id"])[1].splitlines()] == [1, 2, 3]
+    assert "resuming after round 1" in cluster.job_log(job["id"])
+    said = covey("node", "--dir=d", "--device", "--once", "--server", cluster.url).stderr
+    assert "damaged" not in said
+    assert json.loads((covey.folder / "d/node.json").read_text())["generation"] == 4

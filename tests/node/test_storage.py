@@ -3,8 +3,8 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from covey.core.blobs import Blobs
-from covey.node.storage import Cache, JobFolder
+from covey.core import files
+from covey.node.storage import JobFolder, add_checksums
 
 
 @given(st.lists(st.sampled_from(["accepted", "refused", "commit", "crash"]), max_size=30))
@@ -31,12 +31,14 @@ def test_no_state_that_a_call_can_name_is_pruned_and_the_rest_is(tmp_path_factor
             pending = version if step == "accepted" else pending
 
 
-def test_a_blob_that_a_power_cut_has_spoilt_is_dropped_at_the_start(tmp_path):
-    blobs = Blobs(tmp_path / "arguments")
-    whole, spoilt = blobs.put([b"whole"]), blobs.put([b"spoilt"])
-    blobs.path(spoilt).write_bytes(b"")
-    Cache(tmp_path)
-    assert [path.name for path in blobs.folder.iterdir()] == [whole]
+def test_states_and_vaults_of_format_1_get_one_checksum_however_often_that_is_tried(tmp_path):
+    folder = JobFolder(tmp_path / "job")
+    folder.create()
+    for path in (paths := (folder.state("1-1-a"), folder.vault("secret"))):
+        path.write_bytes(b"kept")
+    for _ in range(2):
+        add_checksums(tmp_path)
+        assert [files.verified(path.read_bytes(), path) for path in paths] == [b"kept"] * 2
 
 
 def test_states_that_a_streams_tasks_may_yet_bring_are_kept(tmp_path):

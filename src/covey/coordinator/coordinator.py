@@ -11,6 +11,7 @@ from covey.coordinator.devices.attestation import Attestor, DeviceRules
 from covey.coordinator.devices.dispatch import Dispatch
 from covey.coordinator.home import Home
 from covey.coordinator.inbox import Inbox
+from covey.coordinator.instances import Instances
 from covey.coordinator.placing.harbour import Callback, Harbour
 from covey.coordinator.presence import Presence
 from covey.coordinator.scheduler import Scheduler
@@ -19,6 +20,7 @@ from covey.coordinator.store.database import Database
 from covey.coordinator.tls import Authority
 from covey.core import files
 from covey.core.clock import Clock
+from covey.core.errors import Damaged
 from covey.engines.engine import Engine
 from covey.protocol import tokens
 from covey.protocol.states import EngineName, Role
@@ -63,6 +65,7 @@ class Coordinator:
         self._callers: dict[str, Caller] = {}
 
         self._ensure_admin_token()
+        self.instances = Instances(self.dispatch.clerk, self.clock, db.run_now(access.held_instances))
         self.presence.know(db.run_now(access.all_nodes))
         self.scheduler.recover()
 
@@ -99,11 +102,29 @@ class Coordinator:
         for gone in {*names} - {node.name for node in found}:  # so that it hears of that at once
             if bell := self.board.bells.pop(gone, None):
                 bell.ring()
+            if gone not in self.dispatch.registry.by_name:
+                self.instances.release(gone)
+
+    def has_job_for(self, name: str) -> bool:
+        """Whether a node or device has a part in a job that is under way."""
+        return (
+            bool(self.scheduler.roster.of_node(name))
+            or any(name in active.job.nodes for active in self.leaders.active.values())
+            or any(name in one.population.members.by_name for one in self.dispatch.campaigns.values())
+        )
 
     def _ensure_admin_token(self) -> None:
         """The file comes first, so a crash cannot leave a token that nobody knows. Deleting it gets a new one."""
-        path = self.home.admin_token
-        if not (path.exists() and path.read_text().strip()):
-            files.write_secret(path, f"{tokens.new(self.authority.fingerprint)}\n")
-        if not self.db.run_now(access.find_token, hash := tokens.hashed(path.read_text().strip())):
-            self.db.run_now(access.add_token, hash, Role.ADMIN, "admin", None)
+        path = source = self.home.admin_token
+        if not (path.exists() and path.read_bytes().strip()):
+            source = path.with_name(".admin.token")  # until the database has its hash, which then is its checksum
+            if not source.exists():
+                files.write_secret(source, f"{tokens.new(self.authority.fingerprint)}\n")
+        token = source.read_text(errors="replace").strip()
+        is_known = bool(self.db.run_now(access.find_token, tokens.hashed(token)))
+        is_ours = is_known and tokens.fingerprint_in(token) == self.authority.fingerprint
+        if source == path and not is_ours and self.db.run_now(access.has_tokens):
+            raise Damaged(f"{path} is damaged, or is another coordinator's. Delete the file to get a new one")
+        if not is_known:
+            self.db.run_now(access.add_token, tokens.hashed(token), Role.ADMIN, "admin", None)
+        source.replace(path)

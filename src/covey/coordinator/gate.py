@@ -1,5 +1,6 @@
 """Who may come in, and how much they may bring. Both are settled before any of a body is read."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Annotated
 
@@ -9,10 +10,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from covey.coordinator import dashboard
 from covey.coordinator.coordinator import Caller, Coordinator
+from covey.coordinator.instances import Admission
 from covey.coordinator.store.database import StoreUnavailable
+from covey.protocol.instance import COPY_STATUS, INSTANCE_HEADER, Instance
 from covey.protocol.states import MAX_LEADER_MESSAGE_BYTES, MAX_MESSAGE_BYTES, Role
 
 OPEN_PATHS = {"/healthz", "/openapi.json", "/ca.der", *dashboard.FILES}  # they hold no data and do nothing
+_INSTANCE_KEY = INSTANCE_HEADER.lower().encode()
+
+logger = logging.getLogger("covey")
 
 
 class Gate:
@@ -28,6 +34,8 @@ class Gate:
             try:
                 headers = dict(scope["headers"])
                 scope["caller"] = await self._identify(headers.get(b"authorization", b"").decode("latin-1"))
+                if instance := headers.get(_INSTANCE_KEY):
+                    self._admit(scope["caller"], instance.decode("latin-1"))
                 is_upload = scope["path"].startswith("/v1/uploads/")
                 limit = MAX_LEADER_MESSAGE_BYTES if scope["caller"].role == Role.LEADER else MAX_MESSAGE_BYTES
                 limit = self._coordinator.max_upload if is_upload else limit
@@ -50,6 +58,24 @@ class Gate:
             )
             raise HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
         return caller
+
+    def _admit(self, caller: Caller, header: str) -> None:
+        """Let through only the one process that is this node or device."""
+        if caller.role not in (Role.AGENT, Role.DEVICE) or not (instance := Instance.parse(header)):
+            raise HTTPException(422, f"{INSTANCE_HEADER} is for nodes and devices, as PLACE.STARTED.GENERATION")
+        coordinator, name = self._coordinator, caller.name
+        admission = coordinator.instances.admit(name, caller.id, instance, lambda: coordinator.has_job_for(name))
+        if admission is Admission.ADMIT:
+            return
+        who = f"the {'node' if caller.role is Role.AGENT else 'device'} {name!r}"
+        if admission is Admission.WAIT:
+            raise HTTPException(503, f"{who} was last run from another folder or machine; checking that it has stopped")
+        if admission is Admission.RUNNING_ELSEWHERE:
+            problem = f"{who} is already running from another copy of this folder; to move it here, stop that one first"
+        else:
+            problem = f"{who} has gone on in another copy of this folder; to move it here, stop it and copy that folder"
+        logger.warning("refused a second copy of %s", who)
+        raise HTTPException(COPY_STATUS, problem)
 
 
 def too_large(limit: int) -> HTTPException:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from covey.core import files
+from covey.core import files, logfile
 from covey.core.blobs import Blobs
 from covey.core.errors import Damaged
 from covey.protocol.states import JOURNAL
@@ -39,8 +39,8 @@ class JobFolder:
         return self.path / "log"
 
     def append_log(self, node: str, text: str) -> None:
-        with suppress(OSError), self.log.open("a", encoding="utf-8") as log:  # not worth failing a report for
-            log.write("".join(f"[{node}] {line}\n" for line in text.splitlines()))
+        lines = "".join(f"[{node}] {line}\n" for line in text.splitlines())
+        logfile.at(self.log).append(lines.encode(errors="replace"))
 
     def log_of(self, replica: str) -> Path:
         return self.path / "logs" / replica

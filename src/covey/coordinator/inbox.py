@@ -3,13 +3,13 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
 from covey.coordinator.store.database import Conflict
 from covey.core import files
-from covey.core.blobs import Blobs, Corrupt, Draft
+from covey.core.blobs import Blobs, Corrupt, DamagedBlob, Draft
 from covey.protocol.messages import Upload
 
 T = TypeVar("T")
@@ -18,6 +18,8 @@ MAX_WAITING = 32  # for each caller; the oldest makes room
 KEPT_SECONDS = 3600.0
 _BATCH_BYTES = 512 << 10
 _BATCH_PIECES = 256
+_QUIET_SECONDS = 0.1
+_DRAIN_LOOKS = 20
 
 
 class _Writer:
@@ -27,6 +29,29 @@ class _Writer:
         self.draft: Draft | None = None
         self._busy = asyncio.Lock()
         self._is_current = True
+        self._retired = asyncio.Event()
+        self._batch: list[bytes] = []  # has arrived, and is not written yet
+        self._arrivals = 0
+
+    async def add(self, piece: bytes) -> None:
+        self._batch.append(piece)
+        self._arrivals += 1
+        if sum(map(len, self._batch)) >= _BATCH_BYTES or len(self._batch) >= _BATCH_PIECES:
+            await self.do(self.write_batch)
+
+    def write_batch(self) -> None:
+        batch, self._batch = self._batch, []
+        if self.draft:
+            self.draft.write(*batch)
+
+    async def drain(self) -> None:
+        """Let the request read what had reached this machine when its link was cut."""
+        for _ in range(_DRAIN_LOOKS):
+            arrivals = self._arrivals
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._retired.wait(), _QUIET_SECONDS)
+            if self._retired.is_set() or (arrivals == self._arrivals and not self._busy.locked()):
+                return
 
     async def do(self, step: Callable[..., T], *args: object) -> T:
         """On a thread, so that several uploads use several cores and a slow disk holds up nothing else."""
@@ -36,10 +61,18 @@ class _Writer:
             return await asyncio.to_thread(step, *args)
 
     async def retire(self) -> None:
+        """Keep all that has arrived for the next try, and take no more."""
         self._is_current = False
         async with self._busy:
             if self.draft:
-                await asyncio.to_thread(self.draft.close)
+                await asyncio.to_thread(self._close, self.draft, self._batch[:])
+            self.draft = None
+            self._retired.set()
+
+    @staticmethod
+    def _close(draft: Draft, batch: list[bytes]) -> None:
+        with closing(draft), suppress(OSError):  # what a full disk does not take is sent again
+            draft.write(*batch)
 
     def open(self, path: Path, spares: Blobs | None) -> Draft:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -63,6 +96,14 @@ class Inbox:
                 return Upload(received=path.stat().st_size, complete=complete)
         return Upload(received=0, complete=False)
 
+    async def drop_if_damaged(self, caller: str, digest: str) -> None:
+        """An upload may have waited for an hour, and whoever asks after it can send it again."""
+        if self._of(caller).path(digest).exists():
+            try:
+                await asyncio.to_thread(self._of(caller).verified_path, digest)
+            except (DamagedBlob, FileNotFoundError):
+                self.discard(caller, digest)
+
     async def receive(
         self, caller: str, digest: str, offset: int, pieces: AsyncIterator[bytes], spares: Blobs | None
     ) -> None:
@@ -74,13 +115,9 @@ class Inbox:
             draft = await writer.do(writer.open, path, spares)
             if draft.size != offset:
                 raise Conflict(f"{draft.size} bytes of this upload are here, not {offset}")
-            batch: list[bytes] = []
             async for piece in pieces:
-                batch.append(piece)
-                if sum(map(len, batch)) >= _BATCH_BYTES or len(batch) >= _BATCH_PIECES:
-                    await writer.do(draft.write, *batch)
-                    batch.clear()
-            await writer.do(draft.write, *batch)
+                await writer.add(piece)
+            await writer.do(writer.write_batch)
             await writer.do(draft.sync)
             await writer.do(draft.finish, blobs.path(digest), digest)
         except (Corrupt, FileNotFoundError) as error:
@@ -92,19 +129,29 @@ class Inbox:
 
     async def _retire(self, path: Path) -> None:
         while writer := self._writers.get(path):
+            await writer.drain()
             await writer.retire()
             if self._writers.get(path) is writer:
                 del self._writers[path]
 
     async def deliver(self, caller: str, digest: str, blobs: Blobs) -> None:
-        """Give an upload a durable place among a job's blobs. It also stays here, until `discard`."""
+        """Give an upload a durable place among a job's blobs. It also stays here, until `discard`.
+
+        It replaces a blob of the same name, which may have been damaged since it was stored.
+        """
         source = self._of(caller).path(digest)
         if not source.exists():
             raise Conflict(f"the blob {digest} has not been uploaded")
         is_new = not blobs.folder.exists()
         blobs.folder.mkdir(parents=True, exist_ok=True)
-        with suppress(FileExistsError):
+        try:
             blobs.path(digest).hardlink_to(source)
+        except FileExistsError:
+            link = blobs.path(digest).with_suffix(".link")
+            link.unlink(missing_ok=True)
+            link.hardlink_to(source)
+            link.replace(blobs.path(digest))
+            link.unlink(missing_ok=True)  # a rename does nothing if the two are one file already
         await asyncio.to_thread(files.sync, blobs.folder, *(blobs.folder.parents[:2] if is_new else ()))
 
     def discard(self, caller: str, digest: str) -> None:

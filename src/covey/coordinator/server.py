@@ -12,21 +12,23 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
 import uvicorn
 import uvloop
 
 from covey.coordinator import api
+from covey.coordinator.connection import HttpProtocol
 from covey.coordinator.coordinator import Coordinator
 from covey.coordinator.devices.attestation import DeviceRules
-from covey.coordinator.home import Home
+from covey.coordinator.home import Home, JobFolder
 from covey.coordinator.placing.harbour import Callback
-from covey.coordinator.store.database import Database
+from covey.coordinator.store import jobs
+from covey.coordinator.store.database import RESTORE, Database
 from covey.coordinator.tls import Authority
-from covey.core import files, linux, places
-from covey.core.errors import UsageError
+from covey.core import files, linux, logfile, places
+from covey.core.errors import Damaged, UsageError, sample
 from covey.engines.settings import EngineSettings
 from covey.protocol.link import is_loopback, normal_url
 from covey.protocol.states import EngineName
@@ -60,6 +62,7 @@ class _Server(uvicorn.Server):
 def serve(options: Options) -> None:
     if options.key and not options.certificate:
         raise UsageError("--key goes with --certificate")
+    logfile.guard_output()
     linux.keep_freed_memory()
     linux.share_one_heap()
     home = Home(places.expanded(options.folder).absolute())
@@ -67,6 +70,7 @@ def serve(options: Options) -> None:
         with files.using(home.path):
             stack.enter_context(files.occupied(home.path, "another coordinator"))
             public = _listen(options.host, options.port)
+            database = _open_database(home, options.database)
             authority = Authority(home.path / "tls")
             own_ca = not options.certificate and (options.tls or not is_loopback(options.host))
             certificate = authority.issue(options.host) if own_ca else options.certificate
@@ -74,9 +78,6 @@ def serve(options: Options) -> None:
             private, name = socket.socket(socket.AF_UNIX), f"covey-{os.urandom(8).hex()}"
             private.bind(f"\0{name}")
             private.listen()
-            database = Database(_database_url(home, options.database))
-            if options.database:
-                (home.path / _EXTERNAL).touch()
             coordinator = Coordinator(home, database, authority, f"unix:@{name}", options.max_upload, options.devices)
             _attach_engines(coordinator, options, "https" if certificate else "http", public.getsockname()[1])
             app = api.build(coordinator, own_ca)
@@ -87,6 +88,7 @@ def serve(options: Options) -> None:
                 draft.write_text(f"{address}\n")
         logger.info("listening on %s; the admin token is in %s", address, home.admin_token)
         logger.info("the dashboard is at %s/", address)
+        database.on_damage = _stop_at_once
         gc.freeze()  # or the objects of requests under way would have the collector walk all that is imported, often
         gc.set_threshold(20_000)
         uvloop.run(_run(coordinator, servers))
@@ -126,6 +128,33 @@ async def _run(coordinator: Coordinator, servers: dict[socket.socket, _Server]) 
         os._exit(0)  # nothing is drained: whoever was being served tries again, as after a crash
 
 
+def _open_database(home: Home, given: str | None) -> Database:
+    """Refuse a database that has lost what the folder shows it had. The blobs of a forgotten job would be deleted."""
+    has_keys = home.admin_token.exists() and (home.path / "tls").exists()
+    is_used = has_keys or home.address.exists() or any(home.path.glob("jobs/*"))
+    database = Database(_database_url(home, given), is_expected=is_used)
+    # A submission that a crash has cut short leaves blobs too, but no sign that its job has run.
+    under_way = [id for id in home.untidy_jobs() if _has_run(home.job(id))]
+    if unknown := sorted(id for id in under_way if not database.run_now(jobs.find, id)):
+        raise Damaged(
+            f"the database is damaged, or older than {home.path}: it lacks the jobs {sample(unknown)}, which were "
+            f"running. To give those up, move their folders out of {home.path / 'jobs'}. Otherwise, {RESTORE}"
+        )
+    if given:
+        (home.path / _EXTERNAL).touch()
+    return database
+
+
+def _has_run(folder: JobFolder) -> bool:
+    return any(path.exists() for path in (folder.run, folder.log, folder.files))
+
+
+def _stop_at_once(damage: Damaged) -> NoReturn:
+    """As in a crash: closing the database would write its log into the damaged file."""
+    logger.error("%s", damage)
+    os._exit(1)
+
+
 def _database_url(home: Home, given: str | None) -> str:
     """A folder keeps to one kind of database: an empty one would take its jobs for ended."""
     marker, default = home.path / _EXTERNAL, home.path / "covey.db"
@@ -147,7 +176,7 @@ def _listen(host: str, port: int) -> socket.socket:
 def _server(app: Any, certificate: Path | None, key: Path | None) -> _Server:
     config = uvicorn.Config(
         app,
-        http="httptools",
+        http=HttpProtocol,
         ws="none",
         lifespan="off",
         log_level="error",

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -33,9 +34,11 @@ class Authority:
         try:
             loaded = serialization.load_pem_private_key(secret.read_bytes(), None)
             self._certificate = x509.load_pem_x509_certificate(secret.read_bytes())
-        except ValueError:
+            self._certificate.verify_directly_issued_by(self._certificate)
+            if not (isinstance(loaded, ec.EllipticCurvePrivateKey) and _is_consistent(loaded)):
+                raise ValueError
+        except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion):
             raise UsageError(f"{secret} is damaged; restore it from a copy") from None
-        assert isinstance(loaded, ec.EllipticCurvePrivateKey)
         self._key = loaded
         self.der = self._certificate.public_bytes(serialization.Encoding.DER)
         self.fingerprint = tokens.fingerprint_of(self.der)
@@ -53,6 +56,11 @@ class Authority:
         (self._folder / "ca.pem").write_bytes(self._certificate.public_bytes(_PEM))
         files.write_secret(self._folder / "server.key", _pem(key, certificate))
         return self._folder / "server.key"
+
+
+def _is_consistent(key: ec.EllipticCurvePrivateKey) -> bool:
+    """A key is stored with its public half, which serves as its checksum."""
+    return ec.derive_private_key(key.private_numbers().private_value, key.curve).public_key() == key.public_key()
 
 
 def _builder(

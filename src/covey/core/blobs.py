@@ -26,28 +26,32 @@ class DamagedBlob(Damaged):
 class Draft:
     """A file on its way in, hashed as it is written. It goes on from what an earlier try left at `path`.
 
+    One that goes on is hashed from the disk when its digest is asked for, so a try costs only what it adds.
     A first try may write over one of `spares`, whose pages and blocks it then need not wait for.
     """
 
     def __init__(self, path: Path, spares: "Blobs | None" = None, *, will_sync: bool = False) -> None:
         self._resting_place = self._path = path
         self._will_sync = will_sync
-        self._hash, self.size = hashlib.sha256(), 0
         # Under another name meanwhile, since its length does not say how much has arrived.
         if spares and not path.exists() and spares.take_spare(path.with_suffix(".reused")):
             self._path = path.with_suffix(".reused")
         self._file = os.fdopen(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "rb")
-        if self._path == path:
-            self._hash, self.size = hashlib.file_digest(self._file, "sha256"), self._file.tell()
+        self.size = os.fstat(self._file.fileno()).st_size if self._path == path else 0
+        self._hash = None if self.size else hashlib.sha256()
 
     @property
     def digest(self) -> str:
+        if self._hash is None:
+            self._trim()
+            self._hash = hashlib.file_digest(self._file, "sha256")
         return self._hash.hexdigest()
 
     def write(self, *pieces: files.Buffer) -> None:
         for piece in pieces:
             self.size = files.write_chunks(self._file.fileno(), [piece], self.size)
-            self._hash.update(piece)
+            if self._hash:
+                self._hash.update(piece)
             if self._will_sync and self.size % _WRITEBACK_BYTES < len(piece):
                 linux.start_writeback(self._file.fileno())
 
@@ -129,12 +133,6 @@ class Blobs:
             with suppress(FileNotFoundError):  # somebody else was quicker
                 return bool(spare.replace(target))
         return False
-
-    def drop_damaged(self) -> None:
-        """A power cut can spoil a blob that was never synced."""
-        for path in self.folder.glob("*"):
-            if not path.suffix and digest_of(path)[0] != path.name:
-                path.unlink()
 
     def _new_name(self, suffix: str) -> Path:
         return self.folder / f"{os.urandom(8).hex()}{suffix}"

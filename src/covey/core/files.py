@@ -2,14 +2,16 @@
 
 import errno
 import fcntl
+import json
 import os
 import shutil
 import time
 import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 from covey.core.errors import CoveyError, Damaged, UsageError
 
@@ -17,6 +19,7 @@ Buffer: TypeAlias = bytes | bytearray | memoryview
 
 # A process that has just been killed may need a moment to let go.
 _LOCK_WAIT_SECONDS = 2.0
+_READ_BYTES = 256 << 10
 _CHECKSUM_MARK = b"\0COVEYCK"
 _TRAILER_BYTES = len(_CHECKSUM_MARK) + 4
 
@@ -77,7 +80,7 @@ def verified(stored: Buffer, name: object, *, may_lack: bool = False) -> memoryv
     if may_lack and mark != _CHECKSUM_MARK:
         return whole
     if mark != _CHECKSUM_MARK or zlib.crc32(content) != int.from_bytes(crc, "little"):
-        raise Damaged(f"{name} is damaged: it does not match the checksum that it was written with")
+        raise _mismatch(name)
     return content
 
 
@@ -87,6 +90,34 @@ def crc32(path: Path, crc: int = 0) -> int:
         while block := file.read(1 << 20):
             crc = zlib.crc32(block, crc)
     return crc
+
+
+def verified_size(file: BinaryIO) -> int:
+    """As `verified`, for an open file of any size. Returns the length of its content."""
+    size = os.fstat(file.fileno()).st_size - _TRAILER_BYTES
+    pieces = (os.pread(file.fileno(), min(size - at, _READ_BYTES), at) for at in range(0, size, _READ_BYTES))
+    (trailer,) = deque(with_checksum(pieces), maxlen=1)
+    if size < 0 or os.pread(file.fileno(), _TRAILER_BYTES, size) != trailer:
+        raise _mismatch(file.name)
+    return size
+
+
+def _mismatch(name: object) -> Damaged:
+    return Damaged(f"{name} is damaged: it does not match the checksum that it was written with")
+
+
+def with_json_checksum(record: dict[str, Any]) -> dict[str, Any]:
+    """The record, which has a `format`, with the CRC-32 of all its fields in one more."""
+    return {**record, "checksum": zlib.crc32(json.dumps(record, sort_keys=True).encode())}
+
+
+def is_whole_json(record: object, since: int) -> bool:
+    """Whether a record is as `with_json_checksum` gave it. One whose `format` is below `since` may lack the field."""
+    if not isinstance(record, dict):
+        return False
+    if "checksum" not in record:
+        return record.get("format", 1) in range(1, since)
+    return record == with_json_checksum({key: value for key, value in record.items() if key != "checksum"})
 
 
 def trim(fd: int, size: int) -> None:

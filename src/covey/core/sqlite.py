@@ -26,26 +26,32 @@ _TABLES = """
 SELECT name, sql FROM main.sqlite_master
 WHERE type = 'table' AND name NOT IN ('checksum', 'alembic_version') AND name NOT LIKE 'sqlite!_%' ESCAPE '!'
 """
-_DAMAGE_CODES = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_TOOBIG)
 
 
-def check(path: Path, *, is_expected: bool, advice: str) -> None:
+def check(path: Path, *, is_expected: bool, advice: str, syncs_each_commit: bool = True) -> None:
     """Raise `Damaged` unless the database holds all that was committed to it, or is a new one. Nothing is written.
 
     `is_expected` says that other files show that the database has been in use. `advice` ends the message, and says
-    what to do. No process may have the database open for writing.
+    what to do. No process may have the database open for writing. Without `syncs_each_commit`, a power cut may cost
+    any commit since the last that was recorded, and that is no damage.
     """
     try:
-        fault = _find_fault(path, is_expected)
+        fault = _find_fault(path, is_expected, syncs_each_commit)
     except UnicodeDecodeError:  # SQLite's complaint quotes the damage
         fault = f"{path} is damaged"
     except sqlite3.DatabaseError as error:
         # An error without a code is Python's own, about text that is not UTF-8.
-        if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF not in _DAMAGE_CODES:
+        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)
+        if not (is_damage(error) or code in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_TOOBIG)):
             raise
         fault = f"{path} is damaged"
     if fault:
         raise Damaged(f"{fault}; {advice}")
+
+
+def is_damage(error: BaseException | None) -> bool:
+    """Whether SQLite has come upon damage, and not upon a full disk or a lock."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 def start_checksum(db: sqlite3.Connection) -> None:
@@ -103,7 +109,7 @@ class CountFile:
             return 0
 
 
-def _find_fault(path: Path, is_expected: bool) -> str | None:
+def _find_fault(path: Path, is_expected: bool, syncs_each_commit: bool) -> str | None:
     recorded = CountFile(path).read()
     real_path = path.resolve()  # SQLite keeps the log beside the file that a link leads to
     log_path = real_path.with_name(f"{real_path.name}-wal")
@@ -111,22 +117,22 @@ def _find_fault(path: Path, is_expected: bool) -> str | None:
     if not path.exists() or not path.stat().st_size:
         was_used = is_expected or recorded or log.has_commits
         return f"{path} is missing or damaged: it has been in use, and is now empty" if was_used else None
-    if log.has_lost_commits:
+    if log.has_lost_commits and syncs_each_commit:
         return f"{log_path} is damaged, and holds commits that {path.name} lacks"
 
     with closing(_read_only(real_path, log.has_commits)) as db:
-        changes, total = 0, None
-        if has_checksum(db):
-            changes, total = db.execute("SELECT changes, total FROM checksum").fetchone() or (None, None)
-            if not (isinstance(changes, int) and isinstance(total, int)):
-                return f"{path} is damaged"
+        is_summed = has_checksum(db)
+        row = db.execute("SELECT changes, total FROM checksum").fetchone() if is_summed else (0, 0)
+        if not (row and all(isinstance(number, int) for number in row)):
+            return f"{path} is damaged"
+        changes, total = row
         if changes < recorded:
             return f"{path} has lost commits: {log_path.name} is damaged, cut or missing, or this is an older copy"
         if is_expected and not db.execute(_TABLES).fetchall():
             return f"{path} is damaged: it has been in use, and is now empty"
         if db.execute("PRAGMA integrity_check(1)").fetchall() != [("ok",)]:
             return f"{path} is damaged"
-        if total is not None and total != _total(db):
+        if is_summed and total != _total(db):
             return f"{path} is damaged, or was changed by another program: its rows do not match their checksum"
     return None
 

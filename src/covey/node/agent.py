@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from covey.core import files, places
+from covey.core import files, logfile, places
 from covey.core.errors import CoveyError
 from covey.node import identity
 from covey.node.engagement import Engagement
@@ -26,6 +26,7 @@ logger = logging.getLogger("covey")
 _POLL_TIMEOUT_SECONDS = POLL_SECONDS + 5  # a link that has gone dead is given up before a round gives up on us
 _LEAVING_SECONDS = 60.0
 _FIRST_CALL_SECONDS = 30.0
+_RELEASE_SECONDS = 1.0
 
 
 class Agent:
@@ -40,12 +41,15 @@ class Agent:
 
     def run(self, server: str | None, token: str | None, name: str | None, task_socket: Path | None) -> None:
         """Serve until interrupted or revoked."""
+        logfile.guard_output()
         with ExitStack() as stack:
             with files.using(task_socket or self._folder):
                 stack.enter_context(files.occupied(self._folder, "another node"))
                 self._me = identity.establish(self._folder, server, token, name, self._persist)
+                self._credentials = identity.Credentials(self._folder, self._me)
                 self._cache = Cache(self._folder / "cache")
                 self._desks = open_workshop(stack, self._folder, self._owner, self._me.name, task_socket)
+                stack.push(self._release)
                 self._crew = Crew(self._machine(), self._owner, self._connect)
                 stack.callback(self._crew.close)
             link = stack.enter_context(self._connect())
@@ -75,7 +79,7 @@ class Agent:
         )
 
     def _connect(self) -> Link:
-        return Link(self._me.server, self._me.credential)
+        return self._credentials.connect()
 
     def _leave(self) -> None:
         """Give replicas their grace period, and stay until their checkpoints are with the coordinator."""
@@ -87,6 +91,17 @@ class Agent:
                 if not held.replicas:
                     return
                 time.sleep(0.1)
+
+    def _release(self, kind: type[BaseException] | None, *_: object) -> None:
+        """After a stop, and once no replica is left: let the folder be started elsewhere without a wait."""
+        if kind is KeyboardInterrupt and self._connected:
+            thread = threading.Thread(target=self._tell_of_release, daemon=True)
+            thread.start()
+            thread.join(_RELEASE_SECONDS)
+
+    def _tell_of_release(self) -> None:
+        with suppress(CoveyError), self._connect() as link:
+            link.call("DELETE", "/v1/agent/instance")
 
     def _poll(self, link: Link) -> Orders:
         if not self._connected:

@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from covey.core.blobs import DamagedBlob, verify
 from covey.core.clock import Clock
 from covey.core.files import DiskError
 from covey.core.supervisor import describe_exit
@@ -49,11 +50,13 @@ class Attempt:
     task: Assignment
     arguments: Path | None
     folder: JobFolder
+    verified: float  # when the arguments were last found whole
     token: str = field(default_factory=tokens.new)
     taken: bool = False
     value_digest: str | None = None
     version: str | None = None
-    end: Report | OSError | None = None
+    damage: Report | None = None  # stands in for whatever the worker reports
+    end: Report | OSError | DamagedBlob | None = None
 
 
 @dataclass
@@ -82,10 +85,11 @@ class Desks:
     def run(
         self, task: Assignment, bundle: Path, arguments: Path | None, folder: JobFolder, stop: threading.Event
     ) -> Report:
-        """Have a worker do the task, replacing workers that are lost."""
+        """Have a worker do the task, replacing workers that are lost. Raises `DamagedBlob` for a file of the cache."""
+        verified = time.monotonic()
         desk = self._desks.setdefault(task.job, Desk(task.job, bundle, task.threads, task.bundle.runtime, run=task.run))
         for _ in range(MAX_ATTEMPTS):
-            end = self._try(desk, Attempt(task, arguments, folder), stop)
+            end = self._try(desk, Attempt(task, arguments, folder, verified), stop)
             if isinstance(end, Report):
                 return end
             if end.disk_full:
@@ -110,6 +114,7 @@ class Desks:
     def _try(self, desk: Desk, attempt: Attempt, stop: threading.Event) -> Report | WorkerEnded:
         worker = desk.worker
         if worker is None or worker.ended:
+            verify(desk.bundle, desk.bundle.name)
             self._want(desk, worker := Worker())
         with desk.changed:
             desk.attempt = attempt
@@ -121,6 +126,8 @@ class Desks:
             return attempt.end
         if attempt.end:
             raise attempt.end
+        if attempt.damage:
+            return attempt.damage
         if worker.ended:
             return worker.ended
         if attempt.taken or not stop.is_set():  # one that is still starting up is worth keeping
@@ -196,6 +203,6 @@ class Desks:
         attempts = [desk.attempt for desk in list(self._desks.values())]
         return next((a for a in attempts if a and not a.end and secrets.compare_digest(a.token, task_token)), None)
 
-    def finish(self, attempt: Attempt, end: Report | OSError) -> None:
+    def finish(self, attempt: Attempt, end: Report | OSError | DamagedBlob) -> None:
         attempt.end = end
         self.wake(attempt.task.job)

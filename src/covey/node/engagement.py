@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from covey.core.blobs import DamagedBlob
 from covey.core.complaints import Complaints
 from covey.core.files import DiskError
 from covey.node.desk import Desks
@@ -16,6 +17,7 @@ from covey.node.storage import LOST_STATE, Cache, JobFolder
 from covey.protocol.link import Abandoned, Link, Rejected, Unavailable, persist
 from covey.protocol.messages import Assignment, Report
 from covey.protocol.phases import Outcome
+from covey.protocol.states import MAX_ATTEMPTS
 from covey.protocol.transfers import upload
 
 logger = logging.getLogger("covey")
@@ -33,6 +35,7 @@ class Engagement:
         self._job, self._link, self.folder = job, link, folder
         self._cache, self._desks, self._owner = cache, desks, owner
         self._bundle: Path | None = None
+        self._is_bundle_suspect = False
         self._complain = Complaints(partial(logger.warning, "job %s: %s; trying again", job))
         self._queue: queue.SimpleQueue[tuple[Assignment, threading.Event] | None] = queue.SimpleQueue()
         threading.Thread(target=self._run, name=f"job {job}", daemon=True).start()
@@ -72,10 +75,19 @@ class Engagement:
         logger.info("job %s has ended", self._job)
 
     def _perform(self, task: Assignment, stop: threading.Event) -> Report:
-        """A full disk is not the task's fault, so it is waited out rather than reported as a failure."""
+        """A full disk is not the task's fault, so it is waited out rather than reported as a failure.
+
+        A damaged blob of the cache is fetched again, a few times.
+        """
+        damages = 0
         while not stop.is_set():
             try:
                 report = self._try(task, stop)
+            except DamagedBlob as error:
+                logger.warning("job %s: %s", self._job, error)
+                self._is_bundle_suspect, damages = True, damages + 1
+                if damages == MAX_ATTEMPTS:
+                    return Report(failure=f"found a blob of its task damaged {damages} times; the node's log names it")
             except (OSError, DiskError) as error:
                 self.trouble = f"cannot use its disk: {getattr(error, 'strerror', None) or error}".partition("\n")[0][
                     :200
@@ -96,6 +108,10 @@ class Engagement:
             self.folder.create()
             self._bundle = self._persist(lambda: self._cache.bundle(self._link, f"{blobs}/{code}", code, stop), stop)
             logger.info("job %s begins, with this node as client %d of %d", self._job, task.index, task.count)
+        elif self._is_bundle_suspect:
+            code = self._bundle.name
+            self._persist(lambda: self._cache.bundle(self._link, f"{blobs}/{code}", code, stop), stop)
+        self._is_bundle_suspect = False
         if self.folder.has_lost(task.state):
             # A resumed run must not go on without this client, as its result would differ.
             return Report(failure=LOST_STATE, fault=Outcome.FAILED_HALTED if task.run else None)

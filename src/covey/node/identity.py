@@ -1,19 +1,26 @@
 """Who a node is: the name and credential in its folder, and how it comes by them."""
 
+import hashlib
+import json
 import os
 import socket
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
 from covey.core import files
 from covey.core.errors import CoveyError, UsageError
+from covey.node.storage import add_checksums
 from covey.protocol import tokens
+from covey.protocol.instance import COPY_STATUS, INSTANCE_HEADER, Instance
 from covey.protocol.link import Link, Rejected, normal_url
 from covey.protocol.messages import Enrolment
 
-FORMAT = 1  # of the whole folder
+FORMAT = 2  # of the whole folder
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class Identity(BaseModel):
@@ -23,6 +30,31 @@ class Identity(BaseModel):
     credential: str
     joined: bool = False
     key: str | None = None  # a device's private Ed25519 key, in hex
+    place: str | None = None  # where a device was last let in, and its generation there: see `Instance`
+    generation: int = 0
+
+
+class Credentials:
+    """What this process shows the coordinator: the folder's credential, and which instance of the node it is."""
+
+    def __init__(self, folder: Path, identity: Identity) -> None:
+        self._folder, self._identity = folder, identity
+        place = _place_of(folder)
+        has_moved = identity.key is not None and place != identity.place
+        self._instance = Instance(place, time.monotonic_ns(), identity.generation + has_moved)
+
+    def connect(self) -> Link:
+        """A new link to the coordinator."""
+        return Link(self._identity.server, self._identity.credential, {INSTANCE_HEADER: str(self._instance)})
+
+    def settle(self) -> None:
+        """A device has been let in. From now on, the copies that its folder has left behind are refused."""
+        if self._instance.generation % 2:
+            settled = self._instance._replace(generation=self._instance.generation + 1)
+            changes = {"place": settled.place, "generation": settled.generation}
+            with suppress(OSError):  # a later pass tries again
+                self._identity = write(self._folder / "node.json", self._identity.model_copy(update=changes))
+                self._instance = settled
 
 
 def establish(
@@ -36,6 +68,9 @@ def establish(
     """Read the folder's identity, or join with `token` to get one. The join token is not kept."""
     path = folder / "node.json"
     saved = _read(path)
+    if saved and saved.format < FORMAT:
+        add_checksums(folder / "jobs")
+        saved = write(path, saved.model_copy(update={"format": FORMAT}))
     if saved and saved.joined:
         if name not in (None, saved.name):
             raise UsageError(f"{folder} belongs to the node {saved.name!r}; use another --dir for {name!r}")
@@ -43,7 +78,7 @@ def establish(
             kind, advice = ("device", "add") if saved.key else ("node", "leave out")
             raise UsageError(f"{folder} has joined as a {kind}; {advice} --device, or use another --dir")
         # The coordinator may have moved.
-        return saved if server is None else _write(path, saved.model_copy(update={"server": normal_url(server)}))
+        return saved if server is None else write(path, saved.model_copy(update={"server": normal_url(server)}))
     if not (server and token):
         raise UsageError(
             "to join, a node needs COVEY_SERVER, and in COVEY_TOKEN one from `covey token create --role node`"
@@ -60,7 +95,7 @@ def establish(
         credential, key = saved.credential, saved.key
     else:
         credential, key = tokens.new(tokens.fingerprint_in(token)), os.urandom(32).hex() if as_device else None
-    identity = _write(path, Identity(server=normal_url(server), name=name, credential=credential, key=key))
+    identity = write(path, Identity(server=normal_url(server), name=name, credential=credential, key=key))
     enrolment = {"name": name, "credential_hash": tokens.hashed(credential)}
     if key:
         from covey.node.device.proof import DeviceKey
@@ -71,7 +106,7 @@ def establish(
             persist(lambda: link.call("POST", "/v1/devices" if key else "/v1/nodes", enrolment))
         except Rejected as error:
             raise UsageError(f"cannot join: {error}") from None
-    return _write(path, identity.model_copy(update={"joined": True}))
+    return write(path, identity.model_copy(update={"joined": True}))
 
 
 class TurnedAway(CoveyError):
@@ -79,6 +114,8 @@ class TurnedAway(CoveyError):
 
 
 def turned_away(folder: Path, error: Rejected) -> TurnedAway:
+    if error.status == COPY_STATUS:
+        return TurnedAway(f"{folder} is refused: {error}. For a further site, join with a new --dir and --name")
     return TurnedAway(f"the coordinator has turned this node away: {error}. To join anew, delete {folder}/node.json")
 
 
@@ -86,15 +123,27 @@ def _read(path: Path) -> Identity | None:
     if not path.exists():
         return None
     try:
-        identity = Identity.model_validate_json(path.read_bytes())
-    except ValidationError:
+        stored = json.loads(path.read_bytes())
+        identity = Identity.model_validate(stored)
+        if (identity.format <= FORMAT or "checksum" in stored) and not files.is_whole_json(stored, since=2):
+            raise ValueError
+    except (ValueError, RecursionError):
         raise UsageError(f"{path} is damaged, or from a newer Covey; restore it, or delete it to join anew") from None
     if identity.format > FORMAT:
         raise UsageError(f"{path.parent} has format {identity.format}, which needs a newer Covey than this one")
     return identity
 
 
-def _write(path: Path, identity: Identity) -> Identity:
+def write(path: Path, identity: Identity) -> Identity:
+    """Store an identity with its checksum, unless the file holds it already."""
     if _read(path) != identity:
-        files.write_secret(path, identity.model_dump_json(indent=2, exclude_none=True))
+        record = files.with_json_checksum(identity.model_dump(exclude_none=True))
+        files.write_secret(path, json.dumps(record, indent=2))
     return identity
+
+
+def _place_of(folder: Path) -> str:
+    """The same for two processes only if the folder's lock keeps them apart. A cloned machine has its own boot id."""
+    status = folder.stat()
+    boot = _BOOT_ID.read_text() if _BOOT_ID.exists() else os.urandom(16).hex()
+    return hashlib.sha256(f"{boot} {status.st_dev} {status.st_ino}".encode()).hexdigest()[:16]

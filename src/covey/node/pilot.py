@@ -10,11 +10,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import covey
-from covey.core import files, places
+from covey.core import places
 from covey.core.errors import CoveyError, UsageError
 from covey.core.hardware import Accelerator, accelerators
 from covey.node.agent import Agent
-from covey.node.identity import Identity, TurnedAway
+from covey.node.identity import Identity, TurnedAway, write
 from covey.node.owner import Owner
 from covey.protocol.messages import Terms
 from covey.protocol.pilots import OUT_OF_TIME, TICKET, Ticket
@@ -48,7 +48,7 @@ def fly() -> None:
         else:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="covey-", ignore_cleanup_errors=True)))
         me = Identity(server=ticket.server, name=name, credential=credential, joined=True)
-        files.write_secret(folder / "node.json", me.model_dump_json())
+        write(folder / "node.json", me)
         Agent(folder, _owner(ticket, folder, in_pod)).run(None, None, None, None)
     sys.exit(OUT_OF_TIME if warned else 0)
 

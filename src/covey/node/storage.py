@@ -1,23 +1,30 @@
 """What a node keeps on disk: blobs that it has fetched, and each job's client state."""
 
+import logging
 import os
 import shutil
 import threading
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 
 from covey.core import files
-from covey.core.blobs import Blobs
+from covey.core.blobs import Blobs, DamagedBlob
+from covey.core.errors import Damaged
 from covey.protocol.link import Link
 from covey.protocol.messages import Assignment
 from covey.protocol.transfers import download
 
+logger = logging.getLogger("covey")
+
 LOST_STATE = "has lost its client.state; was the node's folder replaced?"
+DAMAGED_STATE = "has a damaged client.state in the node's folder"
+DAMAGED_VAULT = "has a damaged secret or key share in the node's folder"
 _BUNDLE_SECONDS = 30 * 24 * 3600
 
 
 class Cache:
-    """Shared by all jobs, so that a blob that the node holds is never fetched again."""
+    """Shared by all jobs, so that a blob that the node holds is never fetched again, unless it is damaged."""
 
     def __init__(self, folder: Path) -> None:
         self._bundles, self._arguments = Blobs(folder / "bundles"), Blobs(folder / "arguments")
@@ -25,8 +32,6 @@ class Cache:
         self._fetching: set[str] = set()
         self._turn = threading.Condition()
         self._bundles.sweep(older_than=_BUNDLE_SECONDS)
-        self._bundles.drop_damaged()
-        self._arguments.drop_damaged()
 
     def bundle(self, link: Link, uri: str, digest: str, stop: threading.Event) -> Path:
         path = self._fetch(self._bundles, link, uri, digest, stop)
@@ -53,9 +58,15 @@ class Cache:
             self._turn.wait_for(lambda: digest not in self._fetching)
             self._fetching.add(digest)
         try:
-            if not (path := blobs.path(digest)).exists():
-                download(link, uri, digest, path, stop, reuse=True)
-            return path
+            try:
+                return blobs.verified_path(digest)
+            except DamagedBlob as error:
+                logger.warning("%s; fetching it again", error)
+                blobs.path(digest).unlink(missing_ok=True)
+            except FileNotFoundError:
+                pass
+            download(link, uri, digest, blobs.path(digest), stop, reuse=True)
+            return blobs.path(digest)
         finally:
             with self._turn:
                 self._fetching.remove(digest)
@@ -63,7 +74,10 @@ class Cache:
 
 
 class JobFolder:
-    """A version of the client's state is a file named `EPOCH-RANDOM`, for the commit that its round followed."""
+    """A version of the client's state is a file named `EPOCH-RANDOM`, for the commit that its round followed.
+
+    States and vaults end in the trailer of `files.with_checksum`.
+    """
 
     def __init__(self, path: Path, job: str = "") -> None:
         """The jobs of one run share its folder. `job` keeps apart the one that ends and the one that resumes it."""
@@ -132,6 +146,17 @@ class JobFolder:
 
     def delete(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
+
+
+def add_checksums(jobs: Path) -> None:
+    """Bring the states and vaults of a folder of format 1 to format 2. After a crash it can be done again."""
+    for path in [*jobs.glob("*/states/[!.]*"), *jobs.glob("*/vault-*")]:
+        stored = path.read_bytes()
+        with suppress(Damaged):
+            stored = bytes(files.verified(stored, path))
+        with files.replacing(path) as draft:
+            draft.touch(0o600)
+            files.write(draft, files.with_checksum([stored]), durable=False)
 
 
 def _place(epoch_or_version: str) -> tuple[tuple[int, str], ...]:

@@ -8,7 +8,8 @@ import secrets
 import socket
 import socketserver
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,15 +18,19 @@ from urllib.parse import unquote
 from pydantic import ValidationError
 
 from covey.core import files
-from covey.core.blobs import PIECE_BYTES
-from covey.core.errors import CoveyError
+from covey.core.blobs import PIECE_BYTES, DamagedBlob, verify
+from covey.core.errors import CoveyError, Damaged
 from covey.core.examples import Collections, Selector, SelectorError
 from covey.node.desk import Attempt, Desks, WorkerEnded
 from covey.node.owner import Owner
+from covey.node.storage import DAMAGED_STATE, DAMAGED_VAULT
 from covey.protocol.messages import Payload, Report
+from covey.protocol.phases import Outcome
 from covey.protocol.states import MAX_MESSAGE_BYTES
 
 logger = logging.getLogger("covey")
+
+_FRESH_SECONDS = 0.5  # a blob that was hashed less long ago is still read from memory, and is not hashed again
 
 
 class TaskApi(socketserver.ThreadingUnixStreamServer):
@@ -93,10 +98,17 @@ class _Handler(BaseHTTPRequestHandler):
         self._answer({**described, **client, **inputs, "shares_logs": owner.shares_logs})
 
     def get_arguments(self, attempt: Attempt) -> None:
+        if attempt.arguments and time.monotonic() - attempt.verified > _FRESH_SECONDS:
+            try:
+                verify(attempt.arguments, attempt.arguments.name)
+            except DamagedBlob as error:
+                self.server.desks.finish(attempt, error)
+                self._refuse(409, "the node's copy of the arguments is damaged")
         self._send_file(attempt.arguments)
 
     def get_state(self, attempt: Attempt) -> None:
-        self._send_file(attempt.folder.state(attempt.task.state) if attempt.task.state else None)
+        path = attempt.folder.state(attempt.task.state) if attempt.task.state else None
+        self._send_verified(attempt, path, DAMAGED_STATE)
 
     def get_examples(self, attempt: Attempt) -> None:
         self._consult(lambda collections, query: collections.select(Selector(*query)))
@@ -121,21 +133,29 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.writelines(chunks)
 
     def put_value(self, attempt: Attempt) -> None:
-        attempt.value_digest = self._store(attempt, attempt.folder.value, durable=False)
+        hash = hashlib.sha256()
+
+        def hashed() -> Iterator[memoryview]:
+            for piece in self._body():
+                hash.update(piece)
+                yield piece
+
+        self._store(attempt, attempt.folder.value, hashed(), durable=False)
+        attempt.value_digest = hash.hexdigest()
         self._answer(None)
 
     def put_state(self, attempt: Attempt) -> None:
         version = attempt.folder.new_version(attempt.task.call.epoch)
-        self._store(attempt, attempt.folder.state(version), durable=True)
+        self._store(attempt, attempt.folder.state(version), files.with_checksum(self._body()), durable=True)
         attempt.version = version
         self._answer(None)
 
     def _vault(self, attempt: Attempt, name: str) -> None:
         path = attempt.folder.vault(name)
         if self.command == "GET":
-            return self._send_file(path) if path.exists() else self._begin(200, 0)
+            return self._send_verified(attempt, path, DAMAGED_VAULT) if path.exists() else self._begin(200, 0)
         draft = path.with_suffix(".draft")
-        self._store(attempt, draft, durable=True, then=path)
+        self._store(attempt, draft, files.with_checksum(self._body()), durable=True, then=path)
         return self._answer(None)
 
     def post_result(self, attempt: Attempt) -> None:
@@ -147,26 +167,24 @@ class _Handler(BaseHTTPRequestHandler):
         inline = report.value.inline if report.value else None
         report.value = Payload(inline=inline, blob=None if inline else attempt.value_digest)
         report.state = attempt.version
-        self.server.desks.finish(attempt, report)
+        self.server.desks.finish(attempt, attempt.damage or report)
         self._answer(None)
 
-    def _store(self, attempt: Attempt, path: Path, durable: bool, then: Path | None = None) -> str:
+    def _store(
+        self, attempt: Attempt, path: Path, pieces: Iterable[files.Buffer], durable: bool, then: Path | None = None
+    ) -> None:
+        def while_current() -> Iterator[files.Buffer]:
+            for piece in pieces:
+                if self.server.desks.attempt_with(self.token) is not attempt:  # the file is the next task's now
+                    raise ConnectionAbortedError
+                yield piece
+
         try:
-            hash = hashlib.sha256()
-
-            def hashed() -> Iterator[memoryview]:
-                for piece in self._body():
-                    if self.server.desks.attempt_with(self.token) is not attempt:  # the file is the next task's now
-                        raise ConnectionAbortedError
-                    hash.update(piece)
-                    yield piece
-
-            files.write(path, hashed(), durable=durable)
+            files.write(path, while_current(), durable=durable)
             if then:
                 path.chmod(0o600)
                 path.replace(then)
                 files.sync(then.parent)
-            return hash.hexdigest()
         except OSError as error:
             if not isinstance(error, ConnectionError):
                 path.unlink(missing_ok=True)
@@ -191,14 +209,27 @@ class _Handler(BaseHTTPRequestHandler):
     def _length(self) -> int:
         return max(int(self.headers.get("Content-Length", 0)), 0)
 
-    def _send_file(self, path: Path | None) -> None:
+    def _send_verified(self, attempt: Attempt, path: Path | None, failure: str) -> None:
+        """There is no other copy, so damage fails the task, whatever the worker makes of our refusal."""
+        try:
+            self._send_file(path, has_trailer=True)
+        except Damaged as error:
+            logger.warning("job %s: %s", attempt.task.job, error)
+            # As with a lost state, a resumed run must not go on without this client.
+            attempt.damage = Report(
+                failure=failure, fault=Outcome.FAILED_HALTED if attempt.task.run else Outcome.IO_ERROR
+            )
+            self._refuse(409, f"this client {failure}")
+
+    def _send_file(self, path: Path | None, has_trailer: bool = False) -> None:
         if path is None or not path.exists():
             self._refuse(404, "the node does not have it")
         with path.open("rb") as file:
-            self._begin(200, os.fstat(file.fileno()).st_size)
+            size = files.verified_size(file) if has_trailer else os.fstat(file.fileno()).st_size
+            self._begin(200, size)
             self.wfile.flush()
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, PIECE_BYTES)
-            self.connection.sendfile(file)
+            self.connection.sendfile(file, 0, size or None)
 
     def _answer(self, message: Any, status: int = 200) -> None:
         body = json.dumps(message).encode()

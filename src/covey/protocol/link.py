@@ -80,11 +80,13 @@ def normal_url(given: str) -> str:
 class Link:
     """One kept-alive connection, for one thread at a time. `url` may also be `unix:PATH`."""
 
-    def __init__(self, url: str, token: str) -> None:
+    def __init__(self, url: str, token: str, headers: Mapping[str, str] | None = None) -> None:
+        """`headers` go with every request."""
         if not (token.isascii() and token.isprintable() and token):
             raise UsageError("that is not a token: a token is one line that starts with covey_")
         self.url = url
         self.token = token
+        self._headers = headers or {}
         self._parts = urllib.parse.urlsplit(url)
         self._prefix = "" if self._parts.scheme == "unix" else self._parts.path
         self._is_cut = False
@@ -152,8 +154,9 @@ class Link:
             yield buffer[:size]
 
     def read_into(self, response: http.client.HTTPResponse, buffer: memoryview) -> int:
+        """Fill the buffer, or give what has arrived if the connection breaks first. The next call then raises."""
         with self._network():
-            size = response.readinto(buffer)
+            size = _read_what_arrives(response, buffer) if response.length else response.readinto(buffer)
             if not size and response.length:
                 raise ConnectionResetError("the connection was cut")
             return size
@@ -196,7 +199,7 @@ class Link:
         connection.putrequest(method, self._prefix + path, skip_accept_encoding=True)
         described = {"Content-Type": body.type} if body else {}
         sized = {"Authorization": f"Bearer {self.token}", "Content-Length": str(body.size if body else 0)}
-        for name, value in {**headers, **described, **sized}.items():
+        for name, value in {**self._headers, **headers, **described, **sized}.items():
             connection.putheader(name, value)
         connection.endheaders()
         if body:
@@ -293,6 +296,22 @@ def persist(attempt: Callable[[], T], stop: threading.Event, on_failure: Callabl
             stop.wait(random.uniform(longest / 4, longest))
             longest = min(2 * longest, _LONGEST_BACK_OFF_SECONDS)
     raise Abandoned("stopped")
+
+
+def _read_what_arrives(response: http.client.HTTPResponse, buffer: memoryview) -> int:
+    """`response.readinto` drops what it has read when the connection is reset or falls silent."""
+    assert response.length
+    size, wanted = 0, min(len(buffer), response.length)
+    try:
+        while size < wanted and (more := response.fp.readinto1(buffer[size:wanted])):
+            size += more
+    except OSError:
+        if not size:
+            raise
+    response.length -= size
+    if not response.length:
+        response.read()  # which frees the connection for the next request
+    return size
 
 
 def _is_wrong_scheme(error: Exception, url: str) -> bool:

@@ -22,27 +22,41 @@ def download(
     size: int | None = None,
     reuse: bool = False,
 ) -> None:
-    """Make one try. `size` is for a file that may grow while it is fetched, and `reuse` for one among blobs.
+    """Go on for as long as each try gets further.
 
+    `size` is for a file that may grow while it is fetched, and `reuse` for one among blobs.
     Raises `DamagedBlob` if the coordinator's own copy is damaged, and `Unavailable` if another try may work.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
     with closing(Draft(target.with_name(f"{digest}.partial"), Blobs(target.parent) if reuse else None)) as draft:
-        if draft.digest != digest:
-            headers = {"Range": f"bytes={draft.size}-{'' if size is None else size - 1}"}
-            try:
-                with link.request("GET", path, headers=headers) as response:
-                    for piece in link.pieces(response):
-                        _check(stop)
-                        draft.write(piece)
-            except Rejected as error:
-                if error.status not in (400, 416):  # or else we have it all, and it is wrong
-                    raise
+        is_cut = draft.digest != digest
+        while is_cut:
+            is_cut = _fetch_rest(link, path, draft, size, stop)
         try:
             draft.finish(target, digest)
         except Corrupt as error:
             _ask_to_verify(link, path)
             raise Garbled(str(error)) from None
+
+
+def _fetch_rest(link: Link, path: str, draft: Draft, size: int | None, stop: threading.Event | None) -> bool:
+    """Returns whether the link was cut after it had brought something, which is worth another try at once."""
+    start = draft.size
+    try:
+        with link.request(
+            "GET", path, headers={"Range": f"bytes={start}-{'' if size is None else size - 1}"}
+        ) as response:
+            for piece in link.pieces(response):
+                _check(stop)
+                draft.write(piece)
+    except Rejected as error:
+        if error.status not in (400, 416):  # or else we have it all, and it is wrong
+            raise
+    except Unavailable:
+        if draft.size == start:
+            raise
+        return True
+    return False
 
 
 def _ask_to_verify(link: Link, path: str) -> None:
@@ -53,19 +67,31 @@ def _ask_to_verify(link: Link, path: str) -> None:
 
 
 def upload(link: Link, source: Path, digest: str, stop: threading.Event | None = None) -> None:
-    """Make one try. Raises `DamagedBlob` if `source` no longer has this digest."""
+    """Go on for as long as each try gets further. Raises `DamagedBlob` if `source` no longer has this digest."""
     status = link.call("GET", f"/v1/uploads/{digest}")
-    if status["complete"]:
-        return
-    size, offset = source.stat().st_size, status["received"]
-    if offset > size:
+    while not status["complete"]:
+        offset = status["received"]
+        try:
+            return _send_rest(link, source, digest, offset, stop)
+        except Unavailable:
+            _check(stop)
+            status = link.call("GET", f"/v1/uploads/{digest}")
+            if status["received"] <= offset and not status["complete"]:
+                raise
+    return None
+
+
+def _send_rest(link: Link, source: Path, digest: str, offset: int, stop: threading.Event | None) -> None:
+    size = source.stat().st_size
+    if offset > size:  # either has the wrong length. If it is the coordinator's part, an empty request has it dropped
         verify(source, digest)
+        size = offset
     with source.open("rb") as file:
 
         def send(stream: socket.socket) -> None:
             for at in range(offset, size, _STRIDE_BYTES):
                 _check(stop)
-                stream.sendfile(file, at, _STRIDE_BYTES)
+                stream.sendfile(file, at, min(_STRIDE_BYTES, size - at))
 
         try:
             with link.request("PUT", f"/v1/uploads/{digest}?offset={offset}", Body(size - offset, send)) as response:

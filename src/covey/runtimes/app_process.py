@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from covey.core import logfile
 from covey.core.errors import CoveyError
 from covey.core.files import is_disk_full
 from covey.core.hardware import accelerators
@@ -101,6 +102,7 @@ class AppProcess:
             return housing.run(self._command(housing, entry), self._launcher, log)
         finally:
             os.close(log)
+            logfile.mark_last_gap(self._log)
 
     def _house(self, entry: Path, log: int) -> Housing:
         if not (lodging := self._lodging):

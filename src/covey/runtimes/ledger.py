@@ -1,21 +1,22 @@
 """Where runtimes' histories are kept: in a folder, or by a coordinator, which keeps them in a folder.
 
-FOLDER/NAME.json   {"format": 1, "entries": [ENTRY, ...]}, the newest last
+FOLDER/NAME.json   {"format": 2, "entries": [ENTRY, ...], "checksum": CRC}, the newest last
 """
 
+import json
 import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter
 
 from covey.core import files, places
-from covey.core.errors import CoveyError, UsageError
+from covey.core.errors import CoveyError, Damaged, UsageError
 from covey.protocol.link import Link, Rejected, linked
 from covey.protocol.reading import explained
 from covey.protocol.runtimes import Entry, RuntimeName
@@ -27,7 +28,7 @@ class Refused(CoveyError):
 
 
 class _File(BaseModel):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     entries: list[Entry]
 
 
@@ -52,10 +53,13 @@ class FolderLedger(Ledger):
 
     def history(self, name: str) -> History:
         path = self._folder / f"{name}.json"
-        try:
-            return History(name, _File.model_validate_json(path.read_bytes()).entries if path.exists() else [])
-        except ValidationError:
-            raise CoveyError(f"{path} is damaged, or needs a newer Covey than this one") from None
+        if not path.exists():
+            return History(name, [])
+        stored = path.read_bytes()
+        with suppress(ValueError, RecursionError):
+            if files.is_whole_json(json.loads(stored), since=2):
+                return History(name, _File.model_validate_json(stored).entries)
+        raise Damaged(f"{path} is damaged, or needs a newer Covey than this one; restore it from a copy, or upgrade")
 
     def add(self, name: str, entry: Entry, *, dry_run: bool = False) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -65,8 +69,9 @@ class FolderLedger(Ledger):
                 raise Refused(objection)
             if not dry_run:
                 entries = [*history.entries, entry.model_copy(update={"time": now, "actor": self._actor})]
+                record = files.with_json_checksum(_File(entries=entries).model_dump(mode="json"))
                 with files.replacing(self._folder / f"{name}.json") as draft:
-                    draft.write_bytes(_File(entries=entries).model_dump_json().encode())
+                    draft.write_text(json.dumps(record))
 
 
 class CoordinatorLedger(Ledger):

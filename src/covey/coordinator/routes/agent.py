@@ -6,7 +6,7 @@ from fastapi import APIRouter, HTTPException
 
 from covey.coordinator.gate import Agent
 from covey.coordinator.resuming import oldest_resumable
-from covey.coordinator.routes.blobs import Download, blob_of_task
+from covey.coordinator.routes.blobs import Download, TaskDownload
 from covey.coordinator.routes.replicas import launch_order
 from covey.coordinator.store import access, jobs, tasks
 from covey.protocol.fields import Digest, Id
@@ -78,7 +78,14 @@ async def blob(visit: Agent, id: Id, digest: Digest) -> Download:
     task = visit.coordinator.board.tasks_of(visit.caller.name).get(id)
     if task is None or digest not in (task.bundle.digest, task.call.arguments.blob):
         raise HTTPException(404, "no open task of this node needs that blob")
-    return blob_of_task(visit.coordinator.home.job(task.job), digest)
+    return TaskDownload(visit.coordinator, task.job, digest)
+
+
+@router.delete("/instance", status_code=204)
+async def release(visit: Agent) -> None:
+    """Say that this process stops, so that the node can start elsewhere without a wait."""
+    visit.coordinator.instances.release(visit.caller.name)
+    await visit.coordinator.dispatch.clerk.flush()
 
 
 @router.post("/expired")

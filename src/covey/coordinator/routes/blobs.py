@@ -11,17 +11,20 @@ from fastapi.responses import FileResponse
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
+from covey.coordinator.connection import whole_stream
+from covey.coordinator.coordinator import Coordinator
 from covey.coordinator.devices.population import OVER
 from covey.coordinator.gate import Uploader, too_large
-from covey.coordinator.home import JobFolder
 from covey.core.blobs import DamagedBlob, digest_of, is_digest
 from covey.protocol.fields import Digest, Offset
 from covey.protocol.messages import Upload
-from covey.protocol.states import Role
+from covey.protocol.states import Role, State
 from covey.protocol.transfers import VERIFY_HEADER
 
 router = APIRouter(prefix="/v1/uploads", tags=["uploads"])
 logger = logging.getLogger("covey")
+
+_NOT_YET = "the job's leader has yet to write that blob again"
 
 
 class Download(FileResponse):
@@ -56,16 +59,46 @@ class Download(FileResponse):
             raise DamagedBlob(f"the coordinator's copy of {stored.name} is damaged")
 
 
-def blob_of_task(folder: JobFolder, digest: str) -> Download:
-    """A task's arguments are never synced, so after a crash they may be missing for a while."""
-    if not (path := folder.blobs.path(digest)).exists():
-        raise HTTPException(503, "the job's leader has yet to write that blob again")
-    return Download(path, media_type=Download.media_type)
+class TaskDownload(Download):
+    """The code or the arguments of a federated job's task.
+
+    The job's leader can make the arguments again, and does when it starts. The code has no other copy here.
+    """
+
+    def __init__(self, coordinator: Coordinator, job: str, digest: str) -> None:
+        self._coordinator, self._job = coordinator, job
+        path = coordinator.home.job(job).blobs.path(digest)
+        if not path.exists():  # arguments are never synced, so after a crash they may be missing for a while
+            raise HTTPException(503, _NOT_YET)
+        super().__init__(path, media_type=self.media_type)
+
+    async def _verify(self, stored: Path) -> None:
+        try:
+            await super()._verify(stored)
+        except DamagedBlob:
+            if not (active := self._coordinator.leaders.active.get(self._job)):
+                raise
+            if stored.name in active.job.spec.blobs():
+                await self._fail_job(f"the coordinator's copy of the app, {stored}, is damaged; submit the job again")
+                raise
+            if stored.exists() and stored.samefile(self.path):  # or another node has found it first
+                stored.unlink()
+                line = f"the blob {stored.name} was damaged; the server function resumes, to make it again"
+                self._coordinator.home.job(self._job).append_log("coordinator", line)
+                if active.leader:
+                    active.leader.process.stop()
+            raise HTTPException(503, _NOT_YET) from None
+
+    async def _fail_job(self, reason: str) -> None:
+        if gang := self._coordinator.scheduler.schedule.gangs.get(self._job):
+            gang.conclude(State.FAILED, reason)
+            await self._coordinator.scheduler.save()
 
 
 @router.get("/{digest}")
 async def upload_status(visit: Uploader, digest: Digest) -> Upload:
     """How much of your upload with this SHA-256 has arrived."""
+    await visit.coordinator.inbox.drop_if_damaged(visit.caller.id, digest)
     return await visit.coordinator.inbox.status(visit.caller.id, digest)
 
 
@@ -84,7 +117,7 @@ async def upload(visit: Uploader, request: Request, digest: Digest, offset: Offs
 
     async def pieces() -> AsyncIterator[bytes]:
         size = offset  # the gate has seen only this request's share
-        async for piece in request.stream():
+        async for piece in whole_stream(request):
             size += len(piece)
             if size > coordinator.max_upload:
                 raise too_large(coordinator.max_upload)

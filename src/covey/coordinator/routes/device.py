@@ -10,7 +10,7 @@ from covey.coordinator.devices.population import OVER
 from covey.coordinator.devices.registry import Device
 from covey.coordinator.devices.tpm import Distrusted
 from covey.coordinator.gate import Visit, allow
-from covey.coordinator.routes.blobs import Download, blob_of_task
+from covey.coordinator.routes.blobs import Download, TaskDownload
 from covey.protocol import devices
 from covey.protocol.devices import Answer, Application, CheckIn, Failure, Grant, Greeting, Receipt, Record, Seating
 from covey.protocol.fields import Digest, Id
@@ -89,7 +89,7 @@ async def download(call: Enrolled, id: Id, digest: Digest) -> Download:
         needed = (campaign.spec.bundle.digest, str(opening.terms.call.arguments.blob))
     if digest not in needed:
         raise HTTPException(404, "this device's task does not need that blob")
-    return blob_of_task(call.coordinator.home.job(campaign.id), digest)
+    return TaskDownload(call.coordinator, campaign.id, digest)
 
 
 @router.post("/tasks/{id}/pulse", status_code=204)

@@ -11,6 +11,7 @@ from covey.coordinator.gate import Agent, Visit
 from covey.coordinator.home import Home
 from covey.coordinator.routes.blobs import Download
 from covey.coordinator.scheduling.roster import Posting
+from covey.core import logfile
 from covey.core.errors import Damaged
 from covey.protocol.fields import Digest, Offset
 from covey.protocol.messages import Output
@@ -104,9 +105,7 @@ async def log(visit: Agent, id: ReplicaId, piece: LogPiece) -> None:
         marked = b"".join(b"[%s] %s\n" % (posting.name.encode(), line) for line in lines)
         path.parent.mkdir(parents=True, exist_ok=True)
         # The whole job's log comes first, so that a crash in between repeats lines there rather than loses them.
-        for target, text in ((folder.log, marked if len(posting.progress.replicas) > 1 else data), (path, data)):
-            with target.open("ab") as file:
-                file.write(text)
+        logfile.append_whole({folder.log: marked if len(posting.progress.replicas) > 1 else data, path: data})
 
 
 @router.post("/exit", status_code=204)

@@ -7,7 +7,7 @@ from sqlalchemy import Connection
 
 from covey.coordinator.store import events
 from covey.coordinator.store.database import Conflict
-from covey.coordinator.store.tables import devices, nodes, now, tokens
+from covey.coordinator.store.tables import devices, instances, nodes, now, tokens
 from covey.protocol.messages import Node, Terms, Token
 from covey.protocol.pilots import Pledge
 from covey.protocol.states import Role, new_id
@@ -80,6 +80,17 @@ def add_pilots(db: Connection, hashes: Mapping[str, str], pledge: Pledge) -> Non
 def remove_pilots(db: Connection, pilots: Sequence[Node]) -> None:
     db.execute(nodes.delete().where(nodes.c.name.in_([pilot.name for pilot in pilots])))
     db.execute(tokens.delete().where(tokens.c.id.in_([pilot.token for pilot in pilots])))
+
+
+def held_instances(db: Connection) -> list[tuple[str, str, str]]:
+    """Each name, with its token and the process that holds it. Rows that are of no more use are deleted."""
+    live = sa.select(tokens.c.id).where(tokens.c.revoked.is_(None))
+    db.execute(instances.delete().where(instances.c.instance.is_(None) | instances.c.token.not_in(live)))
+    return [(row.name, row.token, row.instance) for row in db.execute(instances.select())]
+
+
+def has_tokens(db: Connection) -> bool:
+    return db.execute(tokens.select().limit(1)).first() is not None
 
 
 def all_nodes(db: Connection, names: Collection[str] | None = None) -> list[Node]:

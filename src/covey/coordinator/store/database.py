@@ -1,19 +1,24 @@
 """Opening the database, migrating it, and running transactions off the event loop."""
 
 import asyncio
+import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import sqlalchemy as sa
 from alembic import command, config, util
+from alembic.migration import MigrationContext
 from sqlalchemy import Connection, exc
 
-from covey.core.errors import CoveyError, UsageError
+from covey.core import sqlite
+from covey.core.errors import CoveyError, Damaged, UsageError
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+RESTORE = "restore the coordinator's folder and database from one backup, or start anew with another --dir"
 
 
 class StoreUnavailable(CoveyError):
@@ -27,12 +32,22 @@ class Conflict(CoveyError):
 class Database:
     """Transactions run one at a time, on one thread, so none ever sees another half done."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, is_expected: bool = False) -> None:
+        """Raises `Damaged`, with nothing written. `is_expected` says that an empty database cannot be a new one."""
+        self.on_damage: Callable[[Damaged], None] = lambda _: None  # for damage that shows while it is in use
         self._engine = _engine(url)
         self._thread = ThreadPoolExecutor(1, "store")
+        self._file = Path(self._engine.url.database or "") if self._engine.dialect.name == "sqlite" else None
+        self._count: sqlite.CountFile | None = None
         try:
-            self.run_now(_migrate)
-        except (StoreUnavailable, exc.DatabaseError) as error:
+            if self._file:
+                sqlite.check(self._file, is_expected=is_expected, advice=RESTORE)
+            self.run_now(_migrate, is_expected)
+            if self._file:
+                self._count = sqlite.CountFile(self._file)
+                self.run_now(lambda connection: sqlite.track(_driver(connection)))
+                sa.event.listen(self._engine, "connect", lambda connection, _: sqlite.track(connection))
+        except (StoreUnavailable, exc.DatabaseError, sqlite3.Error) as error:
             raise UsageError(f"cannot open the database {self._engine.url}: {getattr(error, 'orig', error)}") from None
         except util.CommandError:
             raise UsageError(f"the database {self._engine.url} needs a newer Covey than this one") from None
@@ -44,10 +59,21 @@ class Database:
 
     def run_now(self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         try:
-            with self._engine.begin() as connection:
-                return query(connection, *args, **kwargs)
+            with self._engine.connect() as connection:
+                changes = self._count and _driver(connection).total_changes
+                with connection.begin():
+                    result = query(connection, *args, **kwargs)
+                if self._count and _driver(connection).total_changes != changes:
+                    self._count.record(_driver(connection))
+                return result
         except (exc.OperationalError, exc.InterfaceError) as error:
             raise StoreUnavailable(f"the coordinator's database failed: {str(error.orig).strip()}") from None
+        except exc.DatabaseError as error:
+            if not sqlite.is_damage(error.orig):
+                raise
+            damage = Damaged(f"{self._file} is damaged; {RESTORE}")
+            self.on_damage(damage)
+            raise damage from None
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -76,9 +102,26 @@ def _engine(url: str) -> sa.Engine:
     return engine
 
 
-def _migrate(connection: Connection) -> None:
-    if connection.dialect.name == "sqlite":
+def _driver(connection: Connection) -> sqlite3.Connection:
+    return cast(sqlite3.Connection, connection.connection.dbapi_connection)
+
+
+def _revision(connection: Connection) -> str | None:
+    return MigrationContext.configure(connection).get_current_revision()
+
+
+def _migrate(connection: Connection, is_expected: bool) -> None:
+    is_sqlite = connection.dialect.name == "sqlite"
+    if is_sqlite:
         connection.exec_driver_sql("BEGIN IMMEDIATE")  # the driver would commit each CREATE on its own
+    before = _revision(connection)
+    if is_expected and before is None:
+        raise Damaged(
+            f"the database {connection.engine.url} is empty, but the coordinator's folder has been in use, "
+            f"so it is the wrong one or is damaged. Name the right one with --database, or {RESTORE}"
+        )
     settings = config.Config(attributes={"connection": connection})
     settings.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
     command.upgrade(settings, "head")
+    if is_sqlite and (_revision(connection) != before or not sqlite.has_checksum(_driver(connection))):
+        sqlite.start_checksum(_driver(connection))

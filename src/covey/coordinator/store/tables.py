@@ -111,6 +111,14 @@ devices = Table(
 )
 
 # The rest are written behind, in any order, so they have no foreign keys.
+instances = Table(
+    "instances",
+    metadata,
+    Column("name", String, primary_key=True),  # of a node or device
+    Column("token", String, nullable=False),
+    Column("instance", String),  # the process that was last let in, unless it has said that it stops
+)
+
 passes = Table(
     "passes",
     metadata,

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from covey.core import clock, files, linux, terminal
+from covey.core import clock, files, linux, logfile, terminal
 from covey.core.blobs import Blobs
 from covey.core.complaints import Complaints
 from covey.core.errors import CoveyError
@@ -72,6 +72,7 @@ def main() -> None:
     del sys.argv[1:]
     linux.keep_freed_memory()
     linux.offer_to_oom_killer()
+    logfile.guard_output()
     terminal.show_log()
     lease = _Lease(url, token)
     state, reason, is_refused = State.SUCCEEDED, None, False

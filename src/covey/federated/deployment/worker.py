@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from covey.core import codec, linux, terminal
+from covey.core import codec, linux, logfile, terminal
 from covey.core.errors import CoveyError, UsageError
 from covey.core.examples import Example, Selector, SelectorError
 from covey.core.files import Buffer
@@ -168,6 +168,7 @@ def main() -> None:
     url, token, outs = (os.environ.pop(f"COVEY_{name}") for name in ("TASK_API", "WORKER_TOKEN", "OUT"))
     if log := os.environ.pop("COVEY_LOG", None):  # in a container our output is a pipe, which cannot be read back
         os.dup2(os.dup2(os.open(log, os.O_RDWR | os.O_APPEND), 1), 2)
+    logfile.guard_output()
     app = _App(Path(sys.argv[-1]), Path(outs))
     del sys.argv[1:]
     linux.keep_freed_memory()

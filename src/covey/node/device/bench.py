@@ -4,10 +4,11 @@ import logging
 import re
 from pathlib import Path
 
+from covey.core.blobs import DamagedBlob
 from covey.node.desk import Desks
 from covey.node.device.trace import Setback
 from covey.node.device.watch import Watch
-from covey.node.storage import LOST_STATE, Cache, JobFolder
+from covey.node.storage import DAMAGED_STATE, DAMAGED_VAULT, LOST_STATE, Cache, JobFolder
 from covey.protocol.devices import Offer, Work
 from covey.protocol.messages import Assignment, Call, Payload, Report
 from covey.protocol.participation import TOO_FEW_EXAMPLES
@@ -22,13 +23,12 @@ class Failed(Setback):
         """Even a refusal's message may quote a key of the user's data, so nothing but an error's type is passed on."""
         outcome = report.fault if report.fault in OUTCOMES[Phase.COMPUTATION] - _NO_FAULTS else Outcome.FRAMEWORK_ERROR
         said = report.failure or ""
-        is_ours = said in (LOST_STATE, TOO_FEW_EXAMPLES) or re.fullmatch(
-            r"(could not load the app: it )?raised \w+", said
-        )
+        is_ours = said in _OUR_FAILURES or re.fullmatch(r"(could not load the app: it )?raised \w+", said)
         super().__init__(outcome, said if is_ours else None)
         self.report = report
 
 
+_OUR_FAILURES = (LOST_STATE, DAMAGED_STATE, DAMAGED_VAULT, TOO_FEW_EXAMPLES)
 _NO_FAULTS = {Outcome.STARTED, Outcome.SUCCEEDED, Outcome.INTERRUPTED}
 
 
@@ -72,7 +72,10 @@ class Bench:
             raise Failed(Report(failure=LOST_STATE, fault=Outcome.IO_ERROR))
         folder.prune(task)
         watch.wake = lambda: self._desks.wake(offer.job)
-        report = self._desks.run(task, *inputs, folder, watch.stop)
+        try:
+            report = self._desks.run(task, *inputs, folder, watch.stop)
+        except DamagedBlob:
+            report = self._desks.run(task, *self.fetch(offer, work, watch), folder, watch.stop)
         if report.failure:
             logger.warning("job %s: this client %s", offer.job, report.failure)
             raise Failed(report)

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from covey.core import files
+from covey.core import files, logfile, sqlite
 from covey.core.errors import CoveyError
 from covey.node import identity
 from covey.node.device.bench import Bench
@@ -22,7 +22,7 @@ from covey.node.device.watch import Watch
 from covey.node.owner import Owner
 from covey.node.workshop import open_workshop
 from covey.protocol.devices import Retry
-from covey.protocol.link import Link, Rejected, persist
+from covey.protocol.link import Rejected, persist
 from covey.protocol.phases import Outcome, Phase
 
 logger = logging.getLogger("covey")
@@ -71,10 +71,12 @@ class Device:
 
     def run(self, server: str | None, token: str | None, name: str | None, task_socket: Path | None) -> None:
         """Make passes until interrupted or revoked. With `once`, one, and those that a secure round adds to it."""
+        logfile.guard_output()
         try:
             with files.using(self._folder), ExitStack() as stack:
                 stack.enter_context(files.occupied(self._folder, "another node"))
                 self._me = identity.establish(self._folder, server, token, name, self._persist, as_device=True)
+                self._credentials = identity.Credentials(self._folder, self._me)
                 self._diary = stack.enter_context(closing(Diary(self._folder / "device.db")))
                 self._desks = open_workshop(stack, self._folder, self._owner, self._me.name, task_socket)
                 file_unfinished(self._diary)
@@ -82,7 +84,8 @@ class Device:
         except Rejected as error:
             raise identity.turned_away(self._folder, error) from None
         except sqlite3.Error as error:
-            raise CoveyError(f"cannot use {self._folder / 'device.db'}: {error}") from None
+            cause = "it is damaged; the next start sets it aside" if sqlite.is_damage(error) else error
+            raise CoveyError(f"cannot use {self._folder / 'device.db'}: {cause}") from None
 
     def _serve(self, schedule: Schedule) -> None:
         while True:
@@ -102,7 +105,7 @@ class Device:
 
     def _pass(self) -> Visit | None:
         """None if the conditions are not met."""
-        with closing(Watch(lambda: Link(self._me.server, self._me.credential), self._conditions.unmet)) as watch:
+        with closing(Watch(self._credentials.connect, self._conditions.unmet)) as watch:
             trace = Trace(self._diary, watch)
             try:
                 if not (kit := self._initialise(trace)):
@@ -110,6 +113,8 @@ class Device:
                 watch.watch_conditions()
                 visit = Visit(kit, trace, watch)
                 visit.run()
+                if visit.retry:
+                    self._credentials.settle()
                 self._worked = time.monotonic() if visit.has_worked else self._worked
                 return visit
             finally:
@@ -126,8 +131,8 @@ class Device:
                 trace.add(Phase.INITIALISATION, Outcome.FAILED_HALTED, f"its folder cannot be used: {error.strerror}")
                 raise
             self._kit = Kit(self._owner, self._diary, bench, Prover(DeviceKey(self._me.key or "")))
-            if self._diary.was_damaged:
-                logger.warning("device.db was damaged, and has been set aside as device.damaged")
+            if self._diary.damage:
+                logger.warning("%s", self._diary.damage)
                 trace.add(Phase.INITIALISATION, Outcome.FAILED_GOING_ON, "its history was damaged")
             for problem in self._owner.collections.problems()[:10] if self._owner.collections else ():
                 logger.warning("%s", problem)

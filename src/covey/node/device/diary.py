@@ -1,24 +1,30 @@
 """What a device must remember between passes: their events, its contributions, and a result that is yet to be sent."""
 
+import errno
 import json
+import os
 import sqlite3
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from covey.core.errors import UsageError
+from covey.core import sqlite
+from covey.core.errors import Damaged, UsageError
 from covey.protocol.devices import MAX_PASSES, Pass
 from covey.protocol.messages import Report
 from covey.protocol.participation import History
 
-FORMAT = 1
+FORMAT = 2
 _KEPT_PASSES = 1000
 _SCHEMA = """
-CREATE TABLE passes (number INTEGER PRIMARY KEY, id TEXT UNIQUE, trace TEXT NOT NULL, sent INTEGER NOT NULL);
-CREATE TABLE contributions (task TEXT PRIMARY KEY, job TEXT NOT NULL, turn INTEGER NOT NULL);
-CREATE TABLE notes (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS passes (
+    number INTEGER PRIMARY KEY, id TEXT UNIQUE, trace TEXT NOT NULL, sent INTEGER NOT NULL);
+CREATE TABLE IF NOT EXISTS contributions (task TEXT PRIMARY KEY, job TEXT NOT NULL, turn INTEGER NOT NULL);
+CREATE TABLE IF NOT EXISTS notes (key TEXT PRIMARY KEY, value TEXT NOT NULL);
 """
 
 
@@ -34,28 +40,32 @@ class Parcel(BaseModel):
 
 
 class Diary:
-    def __init__(self, path: Path) -> None:
-        self.was_damaged = False
-        try:
-            self._open(path)
-        except sqlite3.DatabaseError as error:
-            if isinstance(error, sqlite3.OperationalError):  # the disk's fault, not the file's
-                raise
-            self._db.close()
-            path.replace(path.with_suffix(".damaged"))
-            self.was_damaged = True
-            self._open(path)
+    """A damaged diary is set aside and begun anew, as the coordinator keeps its own count of contributions."""
 
-    def _open(self, path: Path) -> None:
+    def __init__(self, path: Path) -> None:
+        self.damage: str | None = None
+        aside, has_run = path.with_suffix(".damaged"), path.with_name("jobs").exists()
+        try:
+            sqlite.check(path, is_expected=has_run, advice=f"it is set aside as {aside.name}", syncs_each_commit=False)
+        except Damaged as error:
+            self.damage = str(error)
+            for ending in ("-shm", "-wal", "", "-count"):
+                with suppress(FileNotFoundError):
+                    Path(f"{path}{ending}").replace(f"{aside}{ending}")
+        self._unfiled: deque[Pass] = deque(maxlen=_KEPT_PASSES)
+        self._count = sqlite.CountFile(path)
         self._db = sqlite3.connect(path)
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         if version > FORMAT:
             raise UsageError(f"{path} has format {version}, which needs a newer Covey than this one")
-        self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")  # spares a memory card
-        if not version:
-            self._db.executescript(f"BEGIN; {_SCHEMA} PRAGMA user_version = {FORMAT}; COMMIT")
-        if self._db.execute("PRAGMA quick_check").fetchone() != ("ok",):
-            raise sqlite3.DatabaseError
+        self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
+        if version < FORMAT:
+            with self._db:
+                self._db.executescript(f"BEGIN; {_SCHEMA} PRAGMA user_version = {FORMAT};")
+                sqlite.start_checksum(self._db)
+            self._count.record(self._db)
+        sqlite.track(self._db)
+        self._db.execute("PRAGMA synchronous = NORMAL")  # spares a memory card
 
     def close(self) -> None:
         self._db.close()
@@ -65,17 +75,26 @@ class Diary:
         return row and json.loads(row[0])
 
     def note(self, key: str, value: Any) -> None:
-        with self._db:
+        """A note only spares work after a restart, so a full disk may cost it."""
+        with suppress(OSError), self._writing():
             self._db.execute("REPLACE INTO notes VALUES (?, ?)", (key, json.dumps(value)))
 
     def file(self, trace: Pass) -> None:
+        """While the disk is full, passes wait in memory."""
+        self._unfiled.append(trace)
+        with suppress(OSError):
+            while self._unfiled:
+                self._file(self._unfiled[0])
+                self._unfiled.popleft()
+
+    def _file(self, trace: Pass) -> None:
         """A pass that went just like the last takes its place, so a week without a network fills nothing."""
         row = self._db.execute("SELECT number, trace FROM passes WHERE NOT sent ORDER BY number DESC").fetchone()
         if row and _course(last := Pass.model_validate_json(row[1])) == _course(trace):
             number, trace = row[0], trace.model_copy(update={"id": last.id, "times": last.times + 1})
         else:
             number = None
-        with self._db:
+        with self._writing():
             self._db.execute("REPLACE INTO passes VALUES (?, ?, ?, 0)", (number, trace.id, trace.model_dump_json()))
             self._db.execute("DELETE FROM passes WHERE number <= (SELECT max(number) FROM passes) - ?", (_KEPT_PASSES,))
             self._db.execute("DELETE FROM notes WHERE key = 'pass'")
@@ -85,7 +104,7 @@ class Diary:
         return [Pass.model_validate_json(trace) for (trace,) in rows]
 
     def mark_sent(self, passes: Collection[Pass]) -> None:
-        with self._db:
+        with self._writing():
             for one in passes:
                 change = "DELETE FROM passes" if one.is_idle() else "UPDATE passes SET sent = 1"
                 self._db.execute(f"{change} WHERE id = ?", (one.id,))
@@ -98,24 +117,39 @@ class Diary:
     def record(self, parcel: Parcel, turn: int | None) -> None:
         """On disk before the result leaves. `turn` is given where eligibility counts the contribution."""
         self._db.execute("PRAGMA synchronous = FULL")
-        with self._db:
-            if turn is not None:
-                self._db.execute("REPLACE INTO contributions VALUES (?, ?, ?)", (parcel.task, parcel.job, turn))
-            self._db.execute("REPLACE INTO notes VALUES ('parcel', ?)", (parcel.model_dump_json(),))
-        self._db.execute("PRAGMA synchronous = NORMAL")
+        try:
+            with self._writing():
+                if turn is not None:
+                    self._db.execute("REPLACE INTO contributions VALUES (?, ?, ?)", (parcel.task, parcel.job, turn))
+                self._db.execute("REPLACE INTO notes VALUES ('parcel', ?)", (parcel.model_dump_json(),))
+            self._count.record(self._db)
+        finally:
+            self._db.execute("PRAGMA synchronous = NORMAL")
 
     def parcel(self) -> Parcel | None:
         return Parcel(**noted) if (noted := self.noted("parcel")) else None
 
     def settle(self, parcel: Parcel, counts: bool) -> None:
         """A contribution is taken back only if the coordinator has said that it is not used."""
-        with self._db:
+        with self._writing():
             self._db.execute("DELETE FROM notes WHERE key = 'parcel'")
             self._db.execute("DELETE FROM contributions WHERE task = ? AND NOT ?", (parcel.task, counts))
 
     def forget(self, job: str) -> None:
-        with self._db:
+        with self._writing():
             self._db.execute("DELETE FROM contributions WHERE job = ?", (job,))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A transaction, in which a full disk raises the same `OSError` as for any other file."""
+        try:
+            with self._db:
+                yield
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+                raise
+            number = errno.ENOSPC if error.sqlite_errorcode == sqlite3.SQLITE_FULL else errno.EIO
+            raise OSError(number, os.strerror(number)) from None
 
 
 def _course(trace: Pass) -> object:

@@ -7,12 +7,14 @@ from contextlib import contextmanager
 
 from pydantic import ValidationError
 
-from covey.core.errors import CoveyError
+from covey.core import files
+from covey.core.errors import CoveyError, Damaged
 from covey.core.terminal import clipped
 from covey.node.device.diary import Diary
 from covey.node.device.tpm import TpmError
 from covey.node.device.watch import OVER, Watch
 from covey.protocol.devices import MAX_DETAIL, DeviceEvent, Pass
+from covey.protocol.instance import COPY_STATUS
 from covey.protocol.link import Garbled, Rejected
 from covey.protocol.phases import AUTHORISATIONS, OUTCOMES, PROGRESS, Outcome, Phase
 
@@ -24,6 +26,7 @@ class Setback(Exception):
 
     def __init__(self, outcome: Outcome, detail: str | None = None) -> None:
         self.outcome, self.detail = outcome, detail
+        self.is_disk_full = False
 
 
 class Trace:
@@ -50,8 +53,9 @@ class Trace:
             raise
         except (Setback, CoveyError, OSError, ValidationError) as error:
             setback = error if isinstance(error, Setback) else self._setback(phase, error)
+            setback.is_disk_full |= isinstance(error, files.DiskError) or files.is_disk_full(error)
             self.add(phase, setback.outcome, setback.detail)
-            if isinstance(error, Rejected) and error.status == 401 and not error.challenge:  # revoked
+            if isinstance(error, Rejected) and error.status in (401, COPY_STATUS) and not error.challenge:  # for good
                 raise
             raise setback from None
         self.add(phase, Outcome.SUCCEEDED)
@@ -70,6 +74,8 @@ class Trace:
         self.cause = str(error).partition("\n")[0]
         if isinstance(error, Garbled | ValidationError):
             return Setback(either(Outcome.INVALID_PAYLOAD, Outcome.IO_ERROR))
+        if isinstance(error, Damaged):
+            return Setback(either(Outcome.INVALID_PAYLOAD, Outcome.IO_ERROR), "a blob of its task is damaged")
         if isinstance(error, TpmError):
             return Setback(Outcome.IO_ERROR, "its TPM does not work")
         return Setback(Outcome.IO_ERROR, error.strerror if isinstance(error, OSError) else None)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from covey.core import files
+from covey.core.blobs import DamagedBlob
 from covey.core.examples import SelectorError
 from covey.node.device.bench import Bench, Failed
 from covey.node.device.diary import Diary, Parcel
@@ -16,6 +17,7 @@ from covey.node.device.trace import STOPPED, Setback, Trace
 from covey.node.device.watch import Watch
 from covey.node.owner import Owner
 from covey.protocol.devices import Answer, Application, CheckIn, Failure, Greeting, Offer, Receipt, Retry, Seating, Work
+from covey.protocol.instance import COPY_STATUS
 from covey.protocol.link import Rejected
 from covey.protocol.messages import Report
 from covey.protocol.participation import Policy
@@ -159,7 +161,7 @@ class Visit:
                 if not report().accepted:
                     self._upload(parcel, report)
             except Rejected as error:
-                if error.status != 409:  # or else the upload has been swept away
+                if error.status not in (409, COPY_STATUS):  # 409: the upload has been swept away
                     self._kit.diary.settle(parcel, counts=error.status not in (410, 413, 422))
                     if error.status in (413, 422):  # it would be no different the next time
                         self._kit.declined[parcel.opening] = time.monotonic() + 3600
@@ -173,13 +175,19 @@ class Visit:
         if not (value and value.blob and path.exists()):
             self._kit.diary.settle(parcel, counts=True)
             raise Setback(Outcome.IO_ERROR, "its result is no longer on its disk")
-        upload(self._watch.link, path, value.blob, self._watch.stop)
+        try:
+            upload(self._watch.link, path, value.blob, self._watch.stop)
+        except DamagedBlob:
+            self._kit.diary.settle(parcel, counts=True)
+            raise Setback(Outcome.IO_ERROR, "its result is damaged on its disk") from None
         if not report().accepted:
             raise Setback(Outcome.IO_ERROR, "its upload has not arrived")
 
     def _confess(self, work: Work, phase: Phase, setback: Setback) -> None:
         self._watch.renew()
-        failure = Failure.model_validate({"phase": phase, "outcome": setback.outcome, "detail": setback.detail})
+        # A full disk is not the task's fault, so the device may be given the task again.
+        outcome = Outcome.INTERRUPTED if setback.is_disk_full and phase is Phase.COMPUTATION else setback.outcome
+        failure = Failure.model_validate({"phase": phase, "outcome": outcome, "detail": setback.detail})
         if isinstance(setback, Failed) and self._kit.owner.shares_logs:
             failure.detail, failure.log = setback.report.failure, setback.report.log
         with self._trace.phase(Phase.FAILURE_UPLOAD):

@@ -12,13 +12,16 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from covey.core.errors import CoveyError
+from covey.core.logfile import gap_mark
 from covey.protocol.replicas import LogPiece
 from covey.protocol.states import MAX_LOG_BYTES, MAX_LOG_CHARACTERS
 
 _TAIL_CHARACTERS = 32 << 10
 _PIPE_BYTES = 1 << 20
+_HELD_BYTES = 4 << 20
 _BATCH_SECONDS = 0.05
 _HALF_LINE_SECONDS = 0.5
 _SHORTEST_LINE = 8  # of a secret, to be hidden when it comes alone
@@ -58,6 +61,57 @@ class Redactor:
         return len(text)
 
 
+class Backlog:
+    """The text that has yet to be sent: in a file, and while the disk is full in memory.
+
+    What neither can take is lost, and a mark stands in its place.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._lock = file, threading.Lock()
+        self._filed = 0  # where the text in memory begins
+        self._held = bytearray()
+        self._lost: int | None = None  # lines, in the gap that has no mark yet
+
+    @property
+    def size(self) -> int:
+        with self._lock:
+            return self._filed + len(self._held)
+
+    def add(self, data: bytes, *, last: bool = False) -> None:
+        with self._lock:
+            self._move_to_file()
+            if len(self._held) > _HELD_BYTES and not last:
+                self._lost = (self._lost or 0) + data.count(b"\n")
+                return
+            self._mark_gap()
+            self._held += data
+            self._move_to_file()
+
+    def read(self, start: int, most: int) -> bytes:
+        """All before `start` has been sent."""
+        with self._lock:
+            if start > self._filed:
+                del self._held[: start - self._filed]
+                self._filed = start
+                if len(self._held) <= _HELD_BYTES:
+                    self._mark_gap()
+            filed = os.pread(self._file.fileno(), min(self._filed - start, most), start)
+            return filed + self._held[: most - len(filed)]
+
+    def _mark_gap(self) -> None:
+        if self._lost is not None:
+            self._held += b"\n" + gap_mark(self._lost or None)
+            self._lost = None
+
+    def _move_to_file(self) -> None:
+        with suppress(OSError):
+            while self._held:
+                written = os.pwrite(self._file.fileno(), self._held, self._filed)
+                self._filed += written
+                del self._held[:written]
+
+
 class LogStream:
     """The text waits in a file, so that a coordinator that is slow or down never holds the program up."""
 
@@ -65,7 +119,8 @@ class LogStream:
         self._tail, self._taking = "", threading.Lock()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._redactor, self._offset, self._send = redactor, offset, send
-        self._spool, self._spooled = tempfile.TemporaryFile(dir=folder), 0  # noqa: SIM115
+        self._spool = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._backlog = Backlog(self._spool)
         self.outlet, self.inlet = os.pipe()
         os.set_blocking(self.outlet, False)
         with suppress(OSError):
@@ -100,7 +155,7 @@ class LogStream:
             self._take()
         self._take()
         self._keep(self._redactor.piece(self._decoder.decode(b"", True), last=True))
-        self._keep("" if self._tail.endswith("\n") or not self._tail else "\n")
+        self._keep("" if self._tail.endswith("\n") or not self._tail else "\n", last=True)
         self._drained.set()
         self._news.set()
 
@@ -108,19 +163,18 @@ class LogStream:
         with self._taking, suppress(BlockingIOError):
             self._keep(self._redactor.piece(self._decoder.decode(os.read(self.outlet, _PIPE_BYTES))))
 
-    def _keep(self, text: str) -> None:
+    def _keep(self, text: str, last: bool = False) -> None:
         self._tail = (self._tail + text)[-_TAIL_CHARACTERS:]
-        if self._spooled <= MAX_LOG_BYTES:
-            with suppress(OSError):  # a full disk costs lines, not the job
-                self._spooled += os.pwrite(self._spool.fileno(), text.encode(), self._spooled)
+        if self._backlog.size <= MAX_LOG_BYTES:
+            self._backlog.add(text.encode(), last=last)
         self._news.set()
 
     def _ship(self) -> None:
         sent, sent_at = 0, time.monotonic()
-        while not (self._drained.is_set() and sent == self._spooled):
+        while not (self._drained.is_set() and sent == self._backlog.size):
             self._news.clear()
             is_last = self._drained.is_set()
-            data = os.pread(self._spool.fileno(), min(self._spooled - sent, MAX_LOG_CHARACTERS), sent)
+            data = self._backlog.read(sent, MAX_LOG_CHARACTERS)
             is_full = len(data) == MAX_LOG_CHARACTERS
             if b"\n" in data:
                 data = data[: data.rindex(b"\n") + 1]

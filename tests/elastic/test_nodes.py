@@ -180,3 +180,24 @@ def test_deepfm_learns_movielens_while_workers_die_and_nodes_come_and_go(cluster
     assert float(re.search(r"test AUC (\S+)", cluster.job_log(job))[1]) >= 0.77
     cluster("pull", job, "--out=out")
     assert (cluster.covey.folder / "out/model/model.safetensors").exists()
+
+
+def test_a_scripts_own_checkpoint_in_its_working_folder_follows_it_to_another_node(covey, cluster):
+    script = """
+        import pathlib, time
+        last = pathlib.Path("ckpt/last.pt")
+        if not last.exists():
+            last.parent.mkdir()
+            last.write_text("first")
+            time.sleep(600)
+        last.write_text(last.read_text() + open("config.yaml").read())
+    """
+    covey.write("config.yaml", "-second")
+    join(cluster.start_server(), "a")
+    job = launch(cluster, covey.write("train.py", script))
+    wait_until(lambda: cluster.api("GET", f"/v1/jobs/{job}/outputs"), 60)
+    join(cluster, "b")
+    cluster.nodes["a"].terminate()
+    cluster("wait", job)
+    assert cluster("pull", job, "--out=out").stdout == "out/work/ckpt/last.pt\n"
+    assert (covey.folder / "out/work/ckpt/last.pt").read_text() == "first-second"

@@ -2,13 +2,14 @@
 
 import hashlib
 import signal
+from pathlib import Path
 
 import pytest
 
 from covey.core.errors import Damaged
 from covey.jobs import ScriptJob
 from covey.protocol.link import Rejected
-from tests.cluster import Cluster
+from tests.cluster import Cluster, in_small_mount
 from tests.conftest import Command
 from tests.jobs.stage import PUPPET, Stage, aim_at
 from tests.processes import wait_until
@@ -144,7 +145,7 @@ def test_another_jobs_out_url_is_refused_unless_it_is_resumed(here, tmp_path):
         here.submit(code, out=f"{url}/")
     here.open("go")
     assert here.end(first) == "succeeded"
-    second = here.submit(code, out=url)
+    second = here.submit(code, out=url, retries=99)
     assert (here.end(second), here.starts(second)) == ("failed", [])
     assert f"holds the files of job {first.id}; go on from them with --resume" in second.reason
     assert here.end(here.submit(code, out=url, resume=True)) == "succeeded"
@@ -184,7 +185,7 @@ def test_on_another_node_a_job_finds_its_files_with_their_times_less_a_damaged_c
 
 @pytest.mark.services
 def test_damaged_code_or_secrets_fail_the_job_by_name(stage):
-    code, secrets = stage.submit("pass"), stage.submit("pass", secrets={"KEY": "value"})
+    code, secrets = stage.submit("pass", retries=99), stage.submit("pass", secrets={"KEY": "value"}, retries=99)
     for path in (*(stage.cluster.home / "jobs").glob(f"{code.id}/blobs/*"), *stage.cluster.home.rglob("secrets.json")):
         spoilt = path.read_bytes().replace(b"value", b"valve").replace(b"puppet", b"poppet")
         path.unlink()  # the two jobs share one copy of their code
@@ -204,3 +205,29 @@ def test_a_config_goes_with_its_script_and_a_failure_names_a_file_that_did_not(h
     job = ScriptJob(tmp_path / "train.py").submit()
     assert (here.end(job), job.logs().startswith("epochs: 3\n")) == ("failed", True)
     assert job.reason.splitlines()[-1].startswith("rows.csv was not sent with the job")
+
+
+@pytest.mark.services
+def test_a_replica_waits_for_room_on_its_nodes_disk(stage, tmp_path):
+    (tmp_path / "n0").mkdir()
+    stage.node("n0", prefix=in_small_mount(tmp_path / "n0", 2))
+    filler = Path(f"/proc/{stage.cluster.nodes['n0'].pid}/root{tmp_path}/n0/filler")
+    with pytest.raises(OSError, match="No space"):
+        filler.write_bytes(bytes(3 << 20))
+    job = stage.submit("Path('m').write_text('weights')")
+    wait_until(lambda: job.state == "starting", 60)
+    with pytest.raises(TimeoutError):
+        job.wait(2, quiet=True)
+    filler.unlink()
+    assert (stage.end(job), stage.starts(job), saved(stage.cluster, job)) == ("succeeded", ["primary 1"], ["work/m"])
+
+
+@pytest.mark.services
+@pytest.mark.parametrize("name", ["podman", "docker"])
+def test_an_images_own_user_goes_on_with_what_it_has_changed_in_its_workdir(covey, request, name):
+    engine = request.getfixturevalue(name)
+    recipe = f"FROM {engine.image}\nRUN mkdir /app && echo 0 >/app/n && touch /app/code && chown -R 1234 /app\n"
+    image = engine.build(f"{recipe}USER 1234\nWORKDIR /app")
+    script = "mkdir -p d; echo $COVEY_ATTEMPT >>n; echo a >d/$COVEY_ATTEMPT; [ $COVEY_ATTEMPT = 2 ]"
+    covey("submit", "--image", image, "--command=sh -c", "--retries=1", "--out=out", "--", script, env=engine.env)
+    assert texts(covey.folder / "out") == {"work/n": "0\n1\n2\n", "work/d/1": "a\n", "work/d/2": "a\n"}

@@ -211,3 +211,21 @@ def test_a_job_can_be_cancelled_in_every_state(any_kind):
     any_kind.end(done)
     done.cancel()
     assert done.state == "succeeded"
+
+
+def test_what_it_writes_where_it_starts_is_there_after_a_restart_and_comes_back(any_kind, tmp_path):
+    code = """
+        count, stale = Path("results/deep/count"), Path("stale")
+        if attempt == 1:
+            count.parent.mkdir(parents=True)
+            count.write_text("1")
+            os.utime(count, (1000, 1000))
+            sys.exit(stale.write_text("x"))
+        count.write_text(f"{count.read_text()} at {count.stat().st_mtime:.0f}")
+        stale.unlink()
+    """
+    job = any_kind.submit(code, retries=1)
+    job.wait(quiet=True)
+    assert {path: path.read_text() for path in job.pull(tmp_path)} == {
+        tmp_path / "work/results/deep/count": "1 at 1000"
+    }

@@ -182,13 +182,11 @@ def test_any_flipped_bit_or_cut_of_a_record_is_noticed(tmp_path):
 
 def test_a_url_is_one_jobs_until_another_resumes_it(tmp_path):
     url = f"file://{tmp_path}/out"
-    url_outputs.claim(url, "failed", False, False)
-    url_outputs.claim(url, "job", False, False)
+    assert [url_outputs.claim(url, job, False, False) for job in ("failed", "job")] == [None, None]
     host = Host(tmp_path).save({"model/a": "1"})
-    url_outputs.claim(url, "job", False, False)
-    with pytest.raises(CoveyError, match="holds the files of job job; go on from them with --resume"):
-        url_outputs.claim(url, "other", False, True)
-    url_outputs.claim(url, "other", True, False)
+    assert url_outputs.claim(url, "job", False, False) is None
+    assert "holds the files of job job; go on from them with --resume" in url_outputs.claim(url, "other", False, True)
+    assert url_outputs.claim(url, "other", True, False) is None
     with pytest.raises(CoveyError, match="job other has taken over"):
         host.save({"model/a": "22"})
     assert contents(tmp_path / "out") == {"model/a": "1"}

@@ -1,5 +1,6 @@
 """Folders behind fsspec URLs. A node runs this as a process of its own, with the job's variables and secrets."""
 
+import errno
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ from typing import Any
 from covey.core import files
 from covey.core.errors import CoveyError, Damaged
 
+DISK_FULL_STATUS = errno.ENOSPC
 _OBJECT_STORES = {"s3", "gs", "abfs"}  # which have no folders, and replace a file in one step
 
 
@@ -98,12 +100,14 @@ class Folder:
 
 @contextmanager
 def opened(url: str) -> Iterator[Folder]:
-    """Give the folder, and turn whatever its storage raises into a `CoveyError`."""
+    """Give the folder, and turn whatever its storage raises into a `CoveyError`, except for a full disk."""
     try:
         yield Folder(url)
     except CoveyError:
         raise
     except Exception as error:  # each kind of storage has errors of its own
+        if files.is_disk_full(error):
+            raise
         extra = ", which is Covey's extra: pip install '.[s3]'" * (
             isinstance(error, ImportError) and "s3fs" in str(error)
         )
@@ -129,6 +133,8 @@ def answer_call(*functions: Callable[..., Any]) -> None:
         answer = {"value": {function.__name__: function for function in functions}[name](*arguments)}
     except CoveyError as error:
         answer = {"error": str(error), "damaged": isinstance(error, Damaged)}
+    except OSError:
+        os._exit(DISK_FULL_STATUS)  # there may be no room for an answer
     path.write_text(json.dumps(answer))
     os._exit(0)  # without waiting for the sessions of async file systems
 

@@ -42,7 +42,7 @@ class Launch(BaseModel):
     memory: Offset | None = Field(default=None, description="In place of the spec's.")
     max_upload: Offset = Field(description="The largest file that the coordinator takes.")
     has_run: bool = Field(default=False, description="An earlier attempt of the job has got as far as running.")
-    trouble: Words | None = Field(default=None, description="Why it cannot start.")
+    damage: Words | None = Field(default=None, description="What is damaged, so that it cannot start.")
 
 
 class Address(BaseModel):
@@ -65,7 +65,7 @@ class Exit(BaseModel):
     detail: Words = Field("", description="To follow the replica's name in a sentence.")
     age: Seconds = Field(default=0, description="How long ago it exited: its outputs are delivered first.")
     peak_memory: Offset = 0
-    is_final: bool = Field(default=False, description="Of a launcher: this is how the whole job has ended.")
+    is_final: bool = Field(default=False, description="This is how the whole job has ended.")
 
 
 class Member(Address):

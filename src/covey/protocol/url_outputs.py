@@ -33,18 +33,17 @@ Fields = dict[str, Any]  # of a StoredFile
 Changes = Mapping[str, tuple[Fields | None, str | None]]
 
 
-def claim(url: str, job: str, resumes: bool, has_run: bool) -> None:
-    """Mark the folder as this job's. Raises `CoveyError` if it holds another's files, unless the job `resumes`."""
+def claim(url: str, job: str, resumes: bool, has_run: bool) -> str | None:
+    """Mark the folder as this job's. If it holds another's files and the job does not resume, return why not."""
     with remote.opened(url) as folder:
         owner = _owner(folder)
         is_ours = owner == job or (owner is None and has_run)
         if not (is_ours or resumes) and any(map(folder.holds, (*KEPT_FOLDERS, *SIGNS_OF_A_RUN))):
             whose = f"job {owner}" if owner else "another job"
-            raise CoveyError(
-                f"{url} holds the files of {whose}; go on from them with --resume, or choose another --out"
-            )
+            return f"{url} holds the files of {whose}; go on from them with --resume, or choose another --out"
         if owner != job:
             folder.write(PULLED_MARK, job.encode())
+        return None
 
 
 def listing(url: str, job: str, folders: Sequence[str]) -> dict[str, Fields]:

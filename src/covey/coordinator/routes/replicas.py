@@ -37,9 +37,9 @@ def launch_order(home: Home, posting: Posting, max_upload: int) -> Launch:
     """The order for a node to prepare a replica."""
     folder, replica = home.job(posting.job), posting.replica
     try:
-        secrets, trouble = folder.read_secrets(posting.spec.secrets), None
+        secrets, damage = folder.read_secrets(posting.spec.secrets), None
     except Damaged as error:
-        secrets, trouble = {}, str(error)
+        secrets, damage = {}, str(error)
     return Launch(
         id=posting.id,
         job=posting.job,
@@ -55,7 +55,7 @@ def launch_order(home: Home, posting: Posting, max_upload: int) -> Launch:
         log_offset=_size(folder.log_of(posting.name)),
         max_upload=max_upload,
         has_run=posting.progress.ran > 0,
-        trouble=trouble,
+        damage=damage,
     )
 
 

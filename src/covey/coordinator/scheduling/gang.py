@@ -93,6 +93,8 @@ class Gang:
                 self._await_workers(now)
         elif self.progress.verdict or exit.cause is Cause.FINISHED:
             self._finish()
+        elif exit.is_final:
+            self.conclude(State.FAILED, self._tell(rank))
         elif exit.cause in _BLAMELESS:
             self._lose(rank)
         else:

@@ -7,18 +7,22 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from covey.core.errors import CoveyError
+from covey.core.errors import CoveyError, Damaged
 from covey.core.files import short_name
 from covey.core.hardware import interface_with, thread_variables
+from covey.core.terminal import clipped
 from covey.elastic.launching.settings import input_variables
 from covey.node.replicas.errands import Errands
+from covey.node.replicas.full_disk import when_there_is_room
 from covey.node.replicas.log import LogStream, Redactor
 from covey.node.replicas.programs import Machine, Program
 from covey.protocol.replicas import Exit, Launch
 from covey.protocol.specs import ElasticSpec
+from covey.protocol.states import Cause
 from covey.runtimes import requirements
 from covey.runtimes.containers.commands import share_with_group
 from covey.runtimes.launcher import Launcher
@@ -44,6 +48,7 @@ class Liaison(Program):
         super().__init__(order, machine, launcher, log)
         self._job, self._errands, self._restore, self._disowned = order.spec, errands, restore, disowned
         self._report: Any = None
+        self._damage: Damaged | None = None
         self._news, self._has_exited = threading.Event(), threading.Event()
 
     def prepare(self, fetch: Callable[[str], Path]) -> None:
@@ -85,10 +90,13 @@ class Liaison(Program):
             thread.start()
             try:
                 watch = self.gauge.look if self.pool.memory else None
-                return self._housing.run(command, self._launcher, self._log.inlet, watch)
+                status = self._housing.run(command, self._launcher, self._log.inlet, watch)
             finally:
                 listener.shutdown(socket.SHUT_RDWR)
                 thread.join()
+        if self._damage:
+            self.exit = Exit(cause=Cause.SETUP, detail=clipped(str(self._damage), 2000), is_final=True)
+        return status
 
     def _converse(self, listener: socket.socket, settings: dict[str, Any]) -> None:
         """The launcher dials us, since it may be in a container, which inherits no socket."""
@@ -126,11 +134,16 @@ class Liaison(Program):
         def tell(type: str, **fields: Any) -> None:
             line.sendall(json.dumps({**fields, "type": type}).encode() + b"\n")
 
-        def restore() -> None:
+        def restore(is_needed: bool) -> None:
             try:
-                if self._restore(errands) and self._housing.engine:
+                count = when_there_is_room(partial(self._restore, errands), self._has_exited, self._log.say)
+                if count and self._housing.engine:
                     share_with_group(list(map(str, self._writable)))
-            except CoveyError as error:
+            except (CoveyError, OSError) as error:
+                if is_needed and isinstance(error, Damaged):
+                    self._damage = error
+                    self._launcher.stop()
+                    raise
                 if not self._has_exited.is_set():
                     self._log.say(f"could not fetch the job's latest files: {error}")
 
@@ -146,5 +159,5 @@ class Liaison(Program):
                     tell("carried", number=number)
                 # The leader gets the files in any case: it may lack the state, and has to clear old checkpoints away.
                 if self._order.id in (ids[:1] if is_carried else ids):
-                    restore()
+                    restore(is_needed=not is_carried)
                     tell("restored", number=number)

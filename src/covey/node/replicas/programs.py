@@ -136,6 +136,7 @@ class CustomProgram(Program):
                 accelerator=self._machine.accelerator,
                 gpus=gpus,
                 grace=order.grace,
+                working_files=seat.working_folder,
             )
             return self._engine().run(container, self._launcher, order.secrets, self._log.inlet, self.gauge.look)
         arranged = conventions.arrange(seat, in_container=False, as_sagemaker=False)

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import shutil
 import socket
 import threading
 import time
@@ -9,20 +10,21 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
-from covey.core.errors import CoveyError, counted
+from covey.core.errors import CoveyError, Damaged, counted
 from covey.core.terminal import clipped
 from covey.node.replicas.errands import Errands
+from covey.node.replicas.full_disk import when_there_is_room
 from covey.node.replicas.liaison import Liaison
 from covey.node.replicas.log import LogStream, Redactor
 from covey.node.replicas.postmortem import diagnose, unsent_file
 from covey.node.replicas.programs import CustomProgram, Machine, Program
-from covey.node.replicas.saving import ReplicaFiles
+from covey.node.replicas.saving import OutInUse, ReplicaFiles
 from covey.node.replicas.workspace import Workspace
 from covey.protocol.link import Link
-from covey.protocol.replicas import Address, Exit, Launch, Peer
+from covey.protocol.replicas import Address, Exit, Launch, LogPiece, Peer
 from covey.protocol.specs import CustomSpec
 from covey.protocol.states import Cause
-from covey.runtimes.conventions import collect_output, failure_note
+from covey.runtimes.conventions import failure_note
 from covey.runtimes.launcher import Launcher
 from covey.runtimes.seat import Member, Seat
 
@@ -60,19 +62,18 @@ class Replica:
         exited, peak, is_final = None, 0, False
         try:
             with ExitStack() as stack:
-                self._scratch.mkdir(parents=True)
                 send = partial(stack.enter_context(self._errands(self.disowned)).call, "POST", "log")
-                self._log = LogStream(self._scratch, self._redactor, self.order.log_offset, send)
+                self._log = when_there_is_room(partial(self._open_log, send), self.halting, logger.warning)
                 stack.callback(self._log.close)
                 self._files = ReplicaFiles(
                     self.order, self._machine, self.workspace, self._scratch, self._log, self._errands
                 )
                 program = self._program()
                 gpus = self._await_turn(forerunners)
-                seat = self._prepare(program)
-                with self._files.saving():
-                    status = program.run(seat, gpus)
-                    exited, peak = time.monotonic(), program.gauge.peak
+                seat, status, exited = when_there_is_room(
+                    partial(self._run, program, gpus), self.halting, self._log.say
+                )
+                peak = program.gauge.peak
                 # An engine signals the program together with us, so it may have ended before we could halt it.
                 self._launcher.cut_short |= self._machine.is_pilot and self.halting.wait(_SIGNAL_SECONDS)
                 note = failure_note(seat.scratch, self._redactor.whole) or ""
@@ -83,14 +84,14 @@ class Replica:
                     detail = self._with_unsent_file(detail)
                 if self._launcher.cut_short and not (program.exit and (is_final or cause is Cause.FINISHED)):
                     cause, detail = self._halted_as
-                collect_output(seat)
-                trouble = self._files.deliver(cause, self._copier, self.disowned)
+                trouble = self._files.deliver(seat, cause, self._copier, self.disowned)
                 if trouble and cause is Cause.FINISHED:
                     cause, detail = Cause.SETUP, f"has finished, but {trouble}"
         except Exception as error:
             if not isinstance(error, CoveyError | OSError):
                 logger.exception("replica %s", self.order.id)
             cause, detail = self._halted_as if self.halting.is_set() else (Cause.SETUP, f"could not start: {error}")
+            is_final = cause is Cause.SETUP and isinstance(error, Damaged | OutInUse)  # no further try could help
         age = time.monotonic() - exited if exited else 0
         exit = Exit(
             cause=cause,
@@ -102,6 +103,16 @@ class Replica:
         logger.info("replica %s %s", self.order.id, exit.detail.partition("\n")[0].removesuffix(":"))
         with suppress(CoveyError), self._errands(self.disowned) as errands:
             errands.call("POST", "exit", exit)
+
+    def _open_log(self, send: Callable[[LogPiece], object]) -> LogStream:
+        self._scratch.mkdir(parents=True, exist_ok=True)
+        return LogStream(self._scratch, self._redactor, self.order.log_offset, send)
+
+    def _run(self, program: Program, gpus: Sequence[str]) -> tuple[Seat, int, float]:
+        """Prepare the program and run it. Return its seat, its exit status, and the time at which it exited."""
+        seat = self._prepare(program)
+        with self._files.saving():
+            return seat, program.run(seat, gpus), time.monotonic()
 
     def _with_unsent_file(self, detail: str) -> str:
         hint = unsent_file(self._log.tail(), self.workspace.working_folder.resolve())
@@ -118,8 +129,8 @@ class Replica:
 
     def _await_turn(self, forerunners: Sequence[threading.Thread]) -> list[str]:
         """Return the replica's GPUs, once they are free."""
-        if self.order.trouble:
-            raise CoveyError(self.order.trouble)
+        if self.order.damage:
+            raise Damaged(self.order.damage)
         if self._objection:
             raise CoveyError(f"node {self._machine.name} {self._objection}")
         self._launcher.check(wait=self.order.delay)
@@ -151,7 +162,8 @@ class Replica:
                 while (peers := errands.call("POST", "ready", address)) is None:
                     self._launcher.check(wait=0.01)
         members = [Member(**Peer(**peer).model_dump()) for peer in peers]
-        (scratch := self._scratch / "seat").mkdir()
+        shutil.rmtree(scratch := self._scratch / "seat", ignore_errors=True)  # of a try that found the disk full
+        scratch.mkdir()
         return Seat(
             job=order.job,
             members=members,
@@ -164,7 +176,7 @@ class Replica:
             inputs=inputs,
             out=workspace.out,
             scratch=scratch,
-            working_folder=workspace.working_folder,
+            working_folder=self._files.working_folder,
             own_data=self._files.data_folder,
         )
 

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from covey.core import places, remote
@@ -12,6 +13,7 @@ from covey.core.complaints import Complaints
 from covey.core.errors import CoveyError, sample
 from covey.node.replicas import leftovers
 from covey.node.replicas.errands import Errands
+from covey.node.replicas.full_disk import when_there_is_room
 from covey.node.replicas.log import LogStream
 from covey.node.replicas.mirror import Mirror
 from covey.node.replicas.programs import Machine
@@ -21,15 +23,21 @@ from covey.node.replicas.workspace import Workspace
 from covey.protocol import url_outputs
 from covey.protocol.link import Rejected
 from covey.protocol.replicas import Launch
-from covey.protocol.specs import CustomSpec
+from covey.protocol.specs import Container, CustomSpec
 from covey.protocol.states import CHECKPOINTS, DATA, OUTPUT_FOLDERS, PULLED_MARK, TENSORBOARD, WORK, Cause
 from covey.protocol.stored_files import Writer
+from covey.runtimes.conventions import collect_output
 from covey.runtimes.housing import variables_for_jobs
 from covey.runtimes.launcher import Launcher
+from covey.runtimes.seat import Seat
 
 _SAVE_SECONDS, _LOG_SECONDS = 0.5, 30.0
 _WORKING_REST_FACTOR = 20  # a working folder may hold a data set, which is slow to look through
 _RETRY_SECONDS = (1, 4, 10)
+
+
+class OutInUse(CoveyError):
+    """The job's `out` URL holds another job's files."""
 
 
 class ReplicaFiles:
@@ -53,6 +61,9 @@ class ReplicaFiles:
         self._in_place = remote.local_path(order.spec.out or "")
         self._working: WorkingMirror | None = None
         self._data: Mirror | None = None
+        # A container's working directory is its own, and is copied to and from a folder here.
+        self._is_container = isinstance(order.spec, CustomSpec) and isinstance(order.spec.program, Container)
+        self.working_folder = scratch / "start" / WORK if self._is_container else workspace.working_folder
         self.data_folder = workspace.out / DATA
         if workspace.has_data_for_each_replica:
             self._data = Mirror(scratch / "outputs", scratch / "staging", [DATA])
@@ -66,14 +77,19 @@ class ReplicaFiles:
         """Refuse an `out` URL that holds another job's files."""
         order, spec = self._order, self._order.spec
         is_unmarked = self._in_place and not (self._in_place / PULLED_MARK).exists()
-        if spec.out and not (spec.resume and is_unmarked):
-            self.caller(launcher)(url_outputs.claim, spec.out, order.job, spec.resume, order.has_run)
+        if not spec.out or (spec.resume and is_unmarked):
+            return
+        if refusal := self.caller(launcher)(url_outputs.claim, spec.out, order.job, spec.resume, order.has_run):
+            raise OutInUse(refusal)
 
     def lay_out(self) -> None:
         """Make the folders. Call it once the job's code is in place."""
         for folder in (self.data_folder, *(self._workspace.out / name for name in OUTPUT_FOLDERS)):
             folder.mkdir(parents=True, exist_ok=True)
-        self._working = self._workspace.working_mirror(self._limits())
+        if not self._is_container:
+            self._working = self._workspace.working_mirror(self._limits())
+        elif not self._working:
+            self._working = WorkingMirror(self.working_folder.parent, self._scratch / "working-staging", self._limits())
         self._workspace.ranks.add(self._order.rank)
 
     def restore(self, errands: Errands, launcher: Launcher) -> int:
@@ -94,7 +110,8 @@ class ReplicaFiles:
     def saving(self) -> Iterator[None]:
         """Send checkpoints and working files as they are written, so that they outlive this node."""
         workspace, done = self._workspace, threading.Event()
-        copiers = {mirror: Launcher() for mirror in (workspace.mirror, self._working) if mirror}
+        shared = [mirror for mirror in self._mirrors() if not self._is_own(mirror)]
+        copiers = {mirror: Launcher() for mirror in shared}
         threads = [threading.Thread(target=self._save_until, args=(done, *one), daemon=True) for one in copiers.items()]
         workspace.running.add(self._order.id)
         for thread in threads:
@@ -109,8 +126,12 @@ class ReplicaFiles:
             for thread in threads:
                 thread.join()
 
-    def deliver(self, cause: Cause, launcher: Launcher, disowned: threading.Event) -> str | None:
+    def deliver(self, seat: Seat, cause: Cause, launcher: Launcher, disowned: threading.Event) -> str | None:
         """Save all that the replica has left. Return what went wrong, if anything."""
+        try:
+            when_there_is_room(partial(collect_output, seat), disowned, self._log.say)
+        except OSError as error:
+            self._log.say(f"could not keep {error.filename}: {error.strerror}")
         odd = [name for mirror in (self._workspace.mirror, self._data) if mirror for name in mirror.left_out()]
         if odd:
             self._log.say(
@@ -118,7 +139,7 @@ class ReplicaFiles:
             )
         with self._errands(disowned) as errands:
             trouble = self._save_at_end(cause, errands, launcher, disowned)
-        if self._working and not self._workspace.running and not disowned.is_set():
+        if self._working and self._is_at_rest(self._working) and not disowned.is_set():
             self._settle(self._working)
         if trouble:
             self._log.say(trouble)
@@ -148,7 +169,8 @@ class ReplicaFiles:
         for wait in (*_RETRY_SECONDS, 0):
             try:
                 for mirror in self._mirrors():
-                    self._save_whole(mirror, self._shelf(mirror, errands, launcher), cause)
+                    save = partial(self._save_whole, mirror, self._shelf(mirror, errands, launcher), cause)
+                    when_there_is_room(save, disowned, self._log.say)
                 return None
             except (CoveyError, OSError) as error:
                 trouble = f"its outputs could not be saved: {error}"
@@ -165,10 +187,8 @@ class ReplicaFiles:
         # A worker that was stopped may have a shard to add, but half a model must not replace a whole one.
         writer = self._writer(mirror)
         is_trusted = cause is Cause.FINISHED or writer.replica == self._order.spec.replica_names()[0]
-        # What a replica that still runs here has open is left for the last one to save.
-        at_rest = mirror is self._data or not self._workspace.running
         try:
-            mirror.save(shelf, writer._replace(yields=not is_trusted), mirror.folders, at_rest=at_rest)
+            mirror.save(shelf, writer._replace(yields=not is_trusted), mirror.folders, at_rest=self._is_at_rest(mirror))
         except Rejected as error:
             if not (mirror is self._working and error.status == 413):  # or it is past a limit, and stays on the node
                 raise
@@ -188,10 +208,18 @@ class ReplicaFiles:
     def _mirrors(self) -> list[Mirror]:
         return [mirror for mirror in (self._workspace.mirror, self._data, self._working) if mirror]
 
+    def _is_own(self, mirror: Mirror) -> bool:
+        """Whether no other replica shares the mirror's folder."""
+        return mirror is self._data or (mirror is self._working and self._is_container)
+
+    def _is_at_rest(self, mirror: Mirror) -> bool:
+        """At our end. What a replica that still runs here has open is left for the last one to save."""
+        return self._is_own(mirror) or not self._workspace.running
+
     def _writer(self, mirror: Mirror) -> Writer:
         """A folder that replicas share is saved in the name of the first of them."""
         first = self._order.spec.replica_names()[min(self._workspace.ranks)]
-        return Writer(self._name if mirror is self._data else first)
+        return Writer(self._name if self._is_own(mirror) else first)
 
     def _shelf(self, mirror: Mirror, errands: Errands, launcher: Launcher) -> Shelf:
         order = self._order

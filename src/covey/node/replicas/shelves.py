@@ -1,5 +1,6 @@
 """Where a job's files are kept between nodes: on the coordinator, or behind a URL."""
 
+import errno
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -98,6 +99,8 @@ class UrlCaller:
             with Path(os.devnull).open("wb") as nowhere:
                 status = run([*python_command(function.__module__), str(path)], output=nowhere.fileno())
             self.launcher.check()
+            if status == remote.DISK_FULL_STATUS:
+                raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)} during the copy of {url}")
             if status:
                 raise CoveyError(f"the copy of {url} {describe_exit(status)}")
             answer = json.loads(path.read_bytes())

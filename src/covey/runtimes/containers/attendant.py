@@ -10,6 +10,7 @@ import os
 import signal
 import subprocess
 import sys
+import tarfile
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,6 +19,7 @@ from pathlib import Path
 from covey.core.keeper import USER_SIGNALS
 from covey.core.supervisor import as_exit_code
 from covey.runtimes.containers.commands import SECRET, common_options, entries, mount_option, removal
+from covey.runtimes.containers.workdir import Workdir
 from covey.runtimes.seat import Mount
 from covey.runtimes.tools import cause_in
 
@@ -29,7 +31,7 @@ def _call(*argv: str, env: Mapping[str, str] | None = None) -> subprocess.Comple
     return subprocess.run(argv, env=env, capture_output=True, text=True, errors="replace", check=False)
 
 
-def _attend(program: str, name: str, refusal: str, grace: str, *creation: str) -> int:
+def _attend(program: str, name: str, refusal: str, grace: str, working: str, *creation: str) -> int:
     stopped: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stopped.append(number))
     to_pass_on: list[int] = []
@@ -41,6 +43,13 @@ def _attend(program: str, name: str, refusal: str, grace: str, *creation: str) -
     if created.returncode:
         os.write(int(refusal), cause_in(created.stderr, created.returncode).encode())
         return created.returncode
+    try:
+        workdir = Workdir(program, name, Path(working)) if working else None
+        if workdir:
+            workdir.copy_in()
+    except OSError as error:
+        os.write(int(refusal), str(error).encode())
+        return 1
     if stopped:
         return 128 + signal.SIGTERM
     client = subprocess.Popen([program, "start", "--attach", name])
@@ -59,6 +68,12 @@ def _attend(program: str, name: str, refusal: str, grace: str, *creation: str) -
         state = _call(program, "container", "inspect", "--format={{.State.StartedAt}}\n{{.State.Error}}", name).stdout
         if state.startswith("0001-"):  # Go's zero time
             os.write(int(refusal), (state.partition("\n")[2].strip() or "the replica's log says why").encode())
+    try:
+        if workdir:
+            workdir.copy_out()
+    except (OSError, tarfile.TarError) as error:
+        print(f"covey: could not fetch the files of the container's working directory: {error}", file=sys.stderr)
+        return as_exit_code(client.returncode) or 1  # its model may be among them
     return as_exit_code(client.returncode)
 
 

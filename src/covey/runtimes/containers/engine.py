@@ -64,6 +64,7 @@ class Container:
     user: str | None = None  # in place of the image's. AS_OWNER is whoever runs the engine's client
     directory: Path | None = None
     offline: bool = False
+    working_files: Path | None = None  # copied into its working directory before it starts, and back at its end
 
 
 @dataclass(frozen=True)
@@ -120,9 +121,10 @@ class ContainerEngine:
         writable = [] if container.user == AS_OWNER else writable
         share_with_group(writable)
         attendant = [*python_command("covey.runtimes.containers.attendant"), self.program, container.name]
+        working = str(container.working_files.absolute()) if container.working_files else ""
         with tempfile.TemporaryFile() as refusal:
             status = launcher.run(
-                [*attendant, "attend", str(refusal.fileno()), str(container.grace), *creation],
+                [*attendant, "attend", str(refusal.fileno()), str(container.grace), working, *creation],
                 env={**os.environ, **{SECRET + name: secrets[name] for name in container.secrets}},
                 cwd=Path("/"),
                 output=output,

@@ -19,6 +19,7 @@ def faulty(covey, style, more="", imports="", **settings):
     """Write the app, and give the arguments that run it on three clients."""
     settings = {"bad": "", "fault": "", "event": "", "mark": str(covey.folder / "mark")} | settings
     settings = {"available": 2, "cohort": 2, "timeout": 3600, "numbered": False} | settings
+    settings = {"strategy": "FedAvg", "rounds": 4} | settings
     lines = [
         '[project]\nname = "faults"\nversion = "1.0.0"\n[tool.flwr.app.components]',
         f'serverapp = "faults:{style}_server"\nclientapp = "faults:{style}_client"\n[tool.flwr.app.config]',
@@ -121,3 +122,19 @@ def test_an_own_loop_that_counts_from_0_and_fails_keeps_every_round(covey):
     simulate(covey, "own", status=1, numbered=True, event="raise")
     assert [line["round"] for line in metrics(covey)] == [0, 1, 2]
     assert model(covey).tolist() == [2, 2, 2]
+
+
+def test_a_loop_whose_training_only_fails_is_stopped_and_closes_its_files(covey):
+    assert "every client failed" in simulate(covey, "own", status=1, bad="012", fault="raise", rounds=10**9).stderr
+    assert (covey.folder / "log.txt").read_text().split() == [str(round) for round in range(19)]
+
+
+def test_a_fault_tolerant_strategy_may_do_without_a_site(covey):
+    assert "n1 (3 times)" in simulate(covey, "older", strategy="FaultTolerantFedAvg", bad="1", fault="nan").stderr
+    assert model(covey).tolist() == [3, 3, 3]
+
+
+def test_a_strategy_that_gives_up_every_round_is_no_success(covey):
+    stderr = simulate(covey, "older", status=1, strategy="FaultTolerantFedAvg", bad="12", fault="raise").stderr
+    assert "has aggregated no round" in stderr
+    assert not (covey.folder / "out/model.safetensors").exists()

@@ -33,6 +33,7 @@ class Failures:
         if min_clients and min_clients > len(self._names):
             raise UsageError(f"{ALLOWANCE} is {min_clients}, but the run has {counted(len(self._names), 'client')}")
         self._journal, self._min_clients = asker.folder.journal, min_clients
+        self.are_allowed = min_clients is not None  # the app has said that it can do without some clients
         self._replies: defaultdict[str, _Replies] = defaultdict(_Replies)  # by type of message
 
     def count(self, letter: Letter, failure: str | None, is_answered: bool = True) -> None:
@@ -52,29 +53,32 @@ class Failures:
 
     def leave_out(self, letter: Letter, reason: str) -> None:
         """Name a client among those left out."""
-        task, excused = _task_of(letter.metadata.message_type), self._min_clients is not None
-        self._participation.count([], {letter.client: reason}, task=task, excused=excused)
+        task = _task_of(letter.metadata.message_type)
+        self._participation.count([], {letter.client: reason}, task=task, excused=self.are_allowed)
 
     def of_training(self, least_rounds: int = _HOPELESS_ROUNDS) -> CoveyError | None:
-        """The error to stop with, if training, or else everything, has done nothing but fail for so many rounds."""
-        nothing_works = not any(replies.good for replies in self._replies.values())
-        for kind, replies in self._replies.items():
-            matters = nothing_works or category_of(kind) == "train"
-            if matters and not replies.good and len(replies.rounds) >= least_rounds:
+        """The error to stop with, if training has done nothing but fail for so many rounds."""
+        for kind, replies in list(self._replies.items()):
+            if category_of(kind) == "train" and not replies.good and len(replies.rounds) >= least_rounds:
                 return _all_failed(kind, replies)
         return None
 
-    def check(self) -> None:
+    def check(self, has_skipped_every_round: bool) -> None:
         """The ServerApp has returned. Raise if a step of it has never worked, or too few clients have had a part."""
         if error := self.of_training(least_rounds=1):
             raise error
+        nothing_works = not any(replies.good for replies in self._replies.values())
         for kind, replies in self._replies.items():
             # A query may be a probe, which some clients are expected to fail at or to leave unanswered.
             is_step = category_of(kind) == "evaluate" or len(replies.failed) == len(self._names)
-            if is_step and not replies.good:
+            if (is_step or nothing_works) and not replies.good:
                 raise _all_failed(kind, replies)
         steps = {kind: replies for kind, replies in self._replies.items() if kind not in GETTING_READY}
         training = [replies for kind, replies in steps.items() if category_of(kind) == "train"]
+        if has_skipped_every_round and (last := next((one.last for one in training if one.failures), None)):
+            raise CoveyError(
+                f"the Flower app's strategy has aggregated no round, since clients failed. The last time, {last}"
+            )
         heard = set[int]().union(*(replies.good for replies in training or steps.values()))
         if self._min_clients and len(heard) < self._min_clients:
             raise CoveyError(

@@ -77,7 +77,7 @@ class Serving:
         for step in (self._model.write, self._start.rescue_files, lambda: self._log.write_rest(has_returned=True)):
             _when_there_is_room(step)
         self._model.conclude()
-        self._failures.check()
+        self._failures.check(self._watch.has_skipped_every_round)
 
     def _call(self, server_app: ServerApp) -> None:
         try:

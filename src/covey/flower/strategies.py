@@ -5,14 +5,16 @@ Their methods are wrapped in every subclass, as apps override them freely. The w
 
 import functools
 import inspect
+import operator
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from flwr.app import ArrayRecord
 from flwr.common import Parameters
 from flwr.server import ClientManager
+from flwr.server.strategy import FaultTolerantFedAvg
 from flwr.server.strategy import Strategy as OlderStrategy
 from flwr.serverapp.strategy import Strategy
 
@@ -39,6 +41,13 @@ class StrategyWatch:
         self._post, self._numbering, self._log = post, numbering, log
         self._model, self._failures, self._nodes = model, failures, nodes
         self._running: object = None  # the strategy that was started, as against those that it wraps
+        self._tensors: list[bytes] | None = None  # an older strategy's latest model
+        self._aggregated_rounds = self._skipped_rounds = 0
+
+    @property
+    def has_skipped_every_round(self) -> bool:
+        """Whether an older strategy still has its initial model, as when it accepts no failures and always has one."""
+        return self._skipped_rounds > 0 and self._aggregated_rounds == 0
 
     def install(self) -> None:
         """Begin to watch, for the rest of this process."""
@@ -78,8 +87,9 @@ class StrategyWatch:
         """Flower's server and workflows call it with the global model, at the start and after each aggregation."""
         round, parameters, *_ = *call.args[1:], *call.kwargs.values(), None, None
         self._model.has_strategy = True
+        self._failures.are_allowed |= isinstance(call.args[0], FaultTolerantFedAvg)
         if isinstance(parameters, Parameters):
-            self._model.aggregated({str(index): bytes(tensor) for index, tensor in enumerate(parameters.tensors)})
+            self._keep_older(parameters.tensors)
         result = evaluate()
         match result:
             case (loss, Mapping() as metrics):
@@ -99,6 +109,17 @@ class StrategyWatch:
         if not chosen and wanted > self._nodes:
             self._post.fail(too_few(self._nodes, f"wants {wanted} clients in a round"))
         return chosen
+
+    def _keep_older(self, tensors: Sequence[bytes]) -> None:
+        """A round that is not aggregated leaves the very same objects, where one that changes nothing makes copies."""
+        before, self._tensors = self._tensors, list(tensors)
+        if before is None:
+            return
+        if len(before) == len(tensors) and all(map(operator.is_, before, tensors)):
+            self._skipped_rounds += bool(tensors)
+        else:
+            self._aggregated_rounds += 1
+            self._model.aggregated({str(index): bytes(tensor) for index, tensor in enumerate(tensors)})
 
     def _keep(self, model: object) -> None:
         if isinstance(model, ArrayRecord):

@@ -99,7 +99,7 @@ def own_main(grid, context):
         time.sleep(0.1)
     arrays = zeros()
     with Path("log.txt").open("w") as log:
-        for round in range(4):
+        for round in range(context.run_config["rounds"]):
             group = str(round) if context.run_config["numbered"] else ""
             content = RecordDict({"arrays": arrays, "config": ConfigRecord()})
             replies = grid.send_and_receive([Message(content, node, "train", group_id=group) for node in nodes])
@@ -129,7 +129,7 @@ def client_fn(context):
 
 
 def server_fn(context):
-    strategy = older.FedAvg(
+    strategy = getattr(older, context.run_config["strategy"])(
         min_available_clients=context.run_config["available"],
         min_fit_clients=context.run_config["cohort"],
         initial_parameters=ndarrays_to_parameters([np.zeros(3)]),

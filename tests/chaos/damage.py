@@ -153,7 +153,7 @@ class Flip:
 
 
 def says_damaged(text):
-    return "damaged" in text
+    return "damaged" in text or "does not match its checksum" in text
 
 
 def says_full(text):

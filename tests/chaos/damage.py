@@ -33,9 +33,7 @@ TARGETS = {
     LEDGER: Target(r"(?!)", r"ledger|journal"),  # found by its content
 }
 # Covey does not vouch for logs, for installed or unpacked code, or for what a job's own program has in its folder.
-_SPARED = re.compile(
-    r"^(address|\w+\.token)$|-shm$|(^|/)(logs?|apps?|environments)(/|$)|^work/(?!.*/checkpoints/step-)"
-)
+_SPARED = re.compile(r"^address$|-shm$|(^|/)(logs?|apps?|environments)(/|$)|^work/(?!.*/checkpoints/step-)")
 APPS_OWN_OUTPUT = "result.json"  # which Covey takes over only when the job ends
 _CHARGE = re.compile(re.escape(str(NOISE)).encode())
 _CONTEXT_BYTES = 24

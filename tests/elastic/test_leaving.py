@@ -1,13 +1,14 @@
 """Loops that a script leaves before their end, and what a resume makes of them."""
 
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from itertools import islice
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.numpy import load_file
+from safetensors.numpy import load, load_file
 
 from covey.elastic.launching.last_save import may_save
 from tests.elastic.course import TALLY
@@ -168,3 +169,25 @@ def test_a_break_is_not_saved_if_a_rank_then_fails(covey):
     source = TALLY + "    raise SystemExit(rank)\n"
     covey("launch", "--nproc-per-node=2", "--out=out", covey.write("a.py", source), "--until=5", status=1)
     assert [path.name[:15] for path in covey.folder.glob("out/checkpoints/*")] == ["step-0000000003"]
+
+
+@pytest.mark.services
+def test_the_store_carries_more_than_fits_in_one_of_its_values():
+    import torch
+
+    from covey.elastic.training.snapshot import Draft
+    from covey.elastic.training.world import StoreWorld
+
+    store = torch.distributed.HashStore()
+    drafts = [Draft({"own": torch.full([3_000_000 * rank], 7.0)}) for rank in range(2)]
+
+    def take_part(rank):
+        world = StoreWorld(store, rank, 2)
+        result = world.greatest([rank, -rank]), world.collected(drafts[rank], receivers=[0])
+        world.close()
+        return result
+
+    with ThreadPoolExecutor(2) as threads:
+        (greatest, parts), other = threads.map(take_part, range(2))
+    assert (greatest, other) == ([1, 0], ([1, 0], []))
+    assert [load(part.numpy().tobytes())["own"].sum(dtype=float) for part in parts] == [0, 21_000_000]

@@ -14,7 +14,7 @@ from covey.elastic.training.pace import Huddle
 from covey.elastic.training.restoring import GENERATORS, PLACE, RANKS, Place
 from covey.elastic.training.snapshot import Draft
 from covey.elastic.training.stopping import Stopping
-from covey.elastic.training.world import World
+from covey.elastic.training.world import StoreWorld, World
 
 
 class Every(NamedTuple):
@@ -61,11 +61,18 @@ class Saver:
         if must_stop:
             stopping.leave()
 
-    def save(self, capture: Capture | None = None, place: Place | None = None, *, is_last: bool = False) -> None:
+    def save(
+        self,
+        capture: Capture | None = None,
+        place: Place | None = None,
+        *,
+        is_last: bool = False,
+        world: StoreWorld | None = None,
+    ) -> None:
         """Save the state as it is now, or as it was captured. Every rank has to call this."""
         began = time.monotonic()
         capture, place = capture or self._capture(), place or self._place()
-        generators, by_rank = self._compare(capture)
+        generators, by_rank = self._compare(capture, world or self._world)
         if self._buffers:
             draft = self._draft(capture, place, generators, by_rank)
             self._buffers.save(draft, place["step"], urgent=is_last or any(self._every))
@@ -76,16 +83,16 @@ class Saver:
         self._cost = self._saved_at - began
         self._met_at += self._cost
 
-    def _compare(self, capture: Capture) -> tuple[list[bytes], list[Any]]:
+    def _compare(self, capture: Capture, world: World | StoreWorld) -> tuple[list[bytes], list[Any]]:
         """Every rank's generators and, if their states differ, a snapshot of each rank's own parts."""
-        if self._world.size == 1:
+        if world.size == 1:
             return [capture.generators], []
         summary = json.dumps([bool(self._buffers), ranks.checksums_of(capture.states)]).encode()
-        said = [one.split(b"\n", 1) for one in self._world.gathered(summary + b"\n" + capture.generators)]
+        said = [one.split(b"\n", 1) for one in world.gathered(summary + b"\n" + capture.generators)]
         saves, checksums = zip(*(json.loads(summary) for summary, _ in said), strict=True)
         parts = ranks.own_parts(capture.states, checksums)
         receivers = [rank for rank, is_saver in enumerate(saves) if is_saver]
-        return [drawn for _, drawn in said], self._world.collected(Draft(parts), receivers) if parts else []
+        return [drawn for _, drawn in said], world.collected(Draft(parts), receivers) if parts else []
 
     def _draft(self, capture: Capture, place: Place, generators: list[bytes], by_rank: list[Any]) -> Draft:
         ours = {PLACE: place, GENERATORS: generators, RANKS: by_rank}

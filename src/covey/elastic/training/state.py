@@ -203,11 +203,11 @@ class State:
         if departure.capture and departure.capture.has_changed():
             say("covey: the last steps are not saved: the state has changed since, and a copy did not fit in memory")
         elif self._ties.may_save_at_exit([self._loop, departure.step]):
-            with self._world.regrouped():
-                (is_pause,) = self._world.greatest([departure.is_by(exit) or departure.stopping.was_warned])
-                place = self._place(departure)
-                place["is_over"] = not is_pause
-                self._saver.save(departure.capture, place, is_last=True)
+            world, place = self._world.over_store(), self._place(departure)
+            (is_pause,) = world.greatest([departure.is_by(exit) or departure.stopping.was_warned])
+            place["is_over"] = not is_pause
+            self._saver.save(departure.capture, place, is_last=True, world=world)
+            world.close()
             self._dials[Dial.STEP] = departure.step
 
     def _waited(self, seconds: float) -> None:

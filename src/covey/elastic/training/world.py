@@ -1,8 +1,10 @@
 """The few collectives that Covey adds to a script's own."""
 
+import itertools
+import json
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from covey.core.errors import UsageError
 from covey.elastic.training.snapshot import Draft
 
 _SLACK_BYTES = 256
+_PIECE_BYTES = 4 << 20  # the store takes 8 MiB at most
 
 
 class World:
@@ -27,20 +30,9 @@ class World:
             dist.new_group(backend="gloo") if self.size > 1 and "gloo" not in dist.get_backend_config() else None
         )
 
-    @contextmanager
-    def regrouped(self) -> Iterator[None]:
-        """Form a new process group for a last save, since a script that has ended may have destroyed its own."""
-        if self.size == 1:
-            yield
-            return
-        if dist.is_initialized():
-            dist.destroy_process_group()
-        store = dist.PrefixStore("covey-last-save", self._store)
-        dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size)
-        self._group = None
-        yield
-        dist.barrier()  # rank 0 may be keeping the store
-        dist.destroy_process_group()
+    def over_store(self) -> "StoreWorld":
+        """The same ranks, for a last save after the script has ended."""
+        return StoreWorld(self._store, self.rank, self.size)
 
     def collected(self, draft: Draft, receivers: Sequence[int]) -> list[Any]:
         """Every rank's snapshot, each as a tensor of bytes, on the ranks that are `receivers`. Others get none."""
@@ -73,3 +65,49 @@ class World:
             self._room = max(lengths) + _SLACK_BYTES
             return self.gathered(data)
         return [whole[8 : 8 + length] for whole, length in zip(wholes, lengths, strict=True)]
+
+
+class StoreWorld:
+    """The collectives of `World` over the ranks' store, for when the script may have destroyed its process group.
+
+    A new group would not do: gloo can deadlock or abort if it is taken down just after a collective.
+    """
+
+    def __init__(self, store: Any, rank: int, size: int) -> None:
+        self._store, self.rank, self.size = store, rank, size
+        self._calls = itertools.count()
+
+    def greatest(self, values: Sequence[float]) -> list[float]:
+        by_rank = map(json.loads, self.gathered(json.dumps(values).encode()))
+        return list(map(max, zip(*by_rank, strict=True)))
+
+    def gathered(self, data: bytes) -> list[bytes]:
+        return [data] if self.size == 1 else self._read(self._write(data))
+
+    def collected(self, draft: Draft, receivers: Sequence[int]) -> list[Any]:
+        draft.write(ours := memoryview(bytearray(draft.size)))
+        key = self._write(ours)
+        wholes = self._read(key) if self.rank in receivers else []
+        return [torch.frombuffer(bytearray(whole), dtype=torch.uint8) for whole in wholes]
+
+    def close(self) -> None:
+        """Rank 0 may be keeping the store, so it stays until the others have no more use for it."""
+        if self.rank:
+            with suppress(RuntimeError):  # rank 0 may be gone before it has answered
+                self._store.set(f"covey/done/{self.rank}", "")
+        elif self.size > 1:
+            self._store.wait([f"covey/done/{rank}" for rank in range(1, self.size)])
+
+    def _write(self, data: bytes | memoryview) -> str:
+        key, starts = f"covey/{next(self._calls)}", range(0, len(data), _PIECE_BYTES)
+        for number, start in enumerate(starts):
+            self._store.set(f"{key}/{self.rank}/{number}", bytes(data[start : start + _PIECE_BYTES]))
+        self._store.set(f"{key}/{self.rank}", str(len(starts)))
+        return key
+
+    def _read(self, key: str) -> list[bytes]:
+        counts = [int(self._store.get(f"{key}/{rank}")) for rank in range(self.size)]
+        return [
+            b"".join(self._store.get(f"{key}/{rank}/{number}") for number in range(count))
+            for rank, count in enumerate(counts)
+        ]

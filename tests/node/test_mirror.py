@@ -170,6 +170,23 @@ def test_a_file_saved_just_before_its_writer_was_lost_is_not_taken_for_damaged(t
     assert contents(host.folder)["checkpoints/a"] == "newer"
 
 
+def test_what_a_save_that_was_cut_short_has_stored_is_deleted_with_its_file(tmp_path, monkeypatch):
+    host, store = Host(tmp_path), url_outputs.store
+    with monkeypatch.context() as patch:
+        patch.setattr(url_outputs, "store", lambda *arguments: (store(*arguments), 1 / 0))
+        with pytest.raises(ZeroDivisionError):
+            host.save({"checkpoints/a": "1"})
+    (host.folder / "checkpoints/a").rename(host.folder / "checkpoints/b")
+    host.save()
+    assert contents(tmp_path / "out") == {"checkpoints/b": "1"}
+
+
+def test_any_number_of_ignored_checkpoints_comes_back_but_not_of_ignored_samples(tmp_path):
+    host = Host(tmp_path, sent={"work/.gitignore": "*.pt"}, limits=Limits(100))
+    host.write({f"work/{folder}/{number}.pt": "" for folder in ("checkpoints", "samples") for number in range(101)})
+    assert sorted(host.mirror.survey().chosen) == sorted(f"work/checkpoints/{number}.pt" for number in range(101))
+
+
 def test_any_flipped_bit_or_cut_of_a_record_is_noticed(tmp_path):
     Host(tmp_path).save({"model/a": "1"})
     (record,) = (tmp_path / "out/.covey").iterdir()

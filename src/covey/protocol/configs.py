@@ -39,7 +39,7 @@ def config_files(sources: Collection[Path], root: Path, words: Iterable[str] = (
     texts = {text for source in sources for text in _texts_in(source)}
     texts |= {part for word in words for part in (word, word.partition("=")[2])}
     texts = {text for text in texts if 0 < len(text) < 1000 and text.isprintable() and not text.startswith("/")}
-    chosen = set()
+    chosen: set[Path] = set()
     for path in sorted(set(_named(texts, {root, *(source.resolve().parent for source in sources)}, root))):
         if objection := _objection(path, root, len(chosen)):
             say(f"{path.relative_to(root)} is not sent: {objection}")

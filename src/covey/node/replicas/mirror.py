@@ -34,6 +34,9 @@ class Stamp(NamedTuple):
         return cls(status.st_mtime_ns, status.st_size, status.st_ino)
 
 
+_UNSURE = Stamp(-1, -1, -1)  # no file has it, so the next save sends or deletes the file again
+
+
 class Restored(NamedTuple):
     """The files that a restore has put in place, and those that it has passed over because of damage."""
 
@@ -108,6 +111,7 @@ class Mirror:
             new = {name: self._describe(name, taken[name]) for name in oldest_first} | dict.fromkeys(deleted)
             if new:
                 changes = {name: Change(file, self._restored.get(name)) for name, file in new.items()}
+                self._in_step |= dict.fromkeys(taken, _UNSURE)  # a store that is cut short may have kept some
                 shelf.store(changes, self._staging, writer)
             self._in_step |= taken
             for name in new:

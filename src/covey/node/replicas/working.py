@@ -20,12 +20,13 @@ MAX_FILES = 10_000
 MAX_BYTES = 100 << 30
 
 # A .gitignore often names these, and they are what a job is run for.
+_CHECKPOINT = re.compile(r"checkpoint|ckpt|epoch", re.IGNORECASE)
 _MODEL = re.compile(
-    r"checkpoint|ckpt|model|weights"
+    r"model|weights"
     r"|\.(pt|pth|safetensors|distcp|h5|keras|pb|tflite|onnx|gguf|msgpack|eqx|pkl|pickle|joblib|skops|ubj|cbm)$",
     re.IGNORECASE,
 )
-_FILES_BESIDE_A_MODEL = 100  # a folder with more is data, whatever its files are called
+_FILES_BESIDE_A_MODEL = 100  # a folder with more is data, unless they are called checkpoints
 _FEW_FOLDERS = 10
 _GROWING = re.compile(r"tfevents|\.(log|out|csv|tsv|jsonl)$")
 
@@ -128,9 +129,10 @@ class WorkingMirror(Mirror):
 def _models_among(names: Collection[str]) -> set[str]:
     """The files that look like a model or a checkpoint, and those in a sub-folder with one, such as its config."""
     counts = Counter(map(_folder_of, names))
-    models = {name for name in names if counts[_folder_of(name)] <= _FILES_BESIDE_A_MODEL and _MODEL.search(name)}
+    few = [name for name in names if counts[_folder_of(name)] <= _FILES_BESIDE_A_MODEL]
+    models = {*filter(_CHECKPOINT.search, names), *filter(_MODEL.search, few)}
     folders = set(map(_folder_of, models)) - {WORK}
-    return models | {name for name in names if _folder_of(name) in folders}
+    return models | {name for name in few if _folder_of(name) in folders}
 
 
 def within(limits: Limits, stamps: Mapping[str, Stamp], models: Collection[str]) -> dict[str, Stamp]:
@@ -158,7 +160,7 @@ def _groups(names: Collection[str], depth: int, room: float) -> Iterator[list[st
 
     A restarted job that found half of a data set would take it for all of it.
     """
-    own, inner = [], defaultdict(list)
+    own, inner = list[str](), defaultdict[str, list[str]](list)
     for name in names:
         parts = name.split("/", depth + 1)
         (inner[parts[depth]] if len(parts) > depth + 1 else own).append(name)

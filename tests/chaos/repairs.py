@@ -2,20 +2,20 @@
 
 from tests.chaos.damage import says_full
 
-_LAST_LINES = 5
-
 
 class Repairs:
-    """A host may end only by naming damage that it has suffered, or refuse to start by naming its full disk."""
+    """A host may end only by naming damage to its own files, or refuse to start by naming its full disk.
+
+    Damage to one job's files is no reason, since the other jobs must go on.
+    """
 
     def __init__(self, testbed, findings):
         self._testbed, self._findings = testbed, findings
 
     def attend(self, name):
         testbed, findings = self._testbed, self._findings
-        flips = [flip for flip in testbed.flips if flip.file.host == name]
-        status, last_words = testbed.hosts[name].returncode, testbed.log_of_last_start(name).splitlines()[-_LAST_LINES:]
-        said = "\n".join(last_words)
+        flips = [flip for flip in testbed.flips if flip.file.host == name and not flip.file.job]
+        status, said = testbed.hosts[name].returncode, "".join(testbed.log_of_last_start(name).splitlines()[-1:])
         if status > 0 and (named := [flip for flip in flips if flip.is_named_in(said)]):
             findings.checked(6, "hosts that stopped, and named the damage")
             self._restore(name, named)
@@ -24,7 +24,7 @@ class Repairs:
                 findings.checked(6, "hosts that could not start, and named the full disk")
                 testbed.start_host(name)
         else:
-            findings.violate(1, f"{name} has ended by itself, with status {status}: {''.join(last_words[-1:])}")
+            findings.violate(1, f"{name} has ended by itself, with status {status}: {said}")
             for flip in flips:  # so that the run can go on
                 flip.undo()
             testbed.start_host(name)

@@ -27,7 +27,7 @@ TARGETS = {
     "stored gather": Target(r"/journal/(spools|seals)/", "spools|seals"),
     "vault": Target(r"/vault-", "vault"),
     "checkpoint": Target(r"/files/blobs/|/checkpoints/step-", "checkpoint|blob"),
-    "blob": Target(r"/blobs/|^cache/|/value$", "blob|bundle|arguments|result"),
+    "blob": Target(r"/blobs/|^cache/|^inbox/|/value$", "blob|bundle|arguments|result"),
     OUTPUT: Target(r"/run/[^/.][^/]*$|/files/index\.json$", "index|output"),
     "other file": Target(r"", "(?!)"),
     LEDGER: Target(r"(?!)", r"ledger|journal"),  # found by its content
@@ -120,7 +120,7 @@ class Flip:
         """Whether the file is the job's, or serves it now. Jobs with the same bundle have links to one file."""
         if job is self.file.job or job.has_ended:
             return job is self.file.job
-        if not self.file.job:
+        if not self.file.job or (not job.id and self.file.target == "blob"):  # being submitted, so it may have a link
             return True
         with suppress(FileNotFoundError):
             return self.file.path.samefile(str(self.file.path).replace(self.file.job.id, str(job.id)))

@@ -68,3 +68,13 @@ def test_a_download_that_has_begun_outlives_its_file_and_a_later_one_is_not_foun
     assert b"".join(sent) == b"whole"
     with pytest.raises(HTTPException, match="404"):
         download()
+
+
+def test_a_runs_output_keeps_the_digest_that_it_was_written_with(tmp_path):
+    home = Home(tmp_path)
+    home.job("1a").run.mkdir(parents=True)
+    (home.job("1a").run / "model.safetensors").write_text("flipped since")
+    archive = Archive(home)
+    archive.record_run("1a", {"model.safetensors": "0" * 64})
+    asyncio.run(archive.close("1a"))
+    assert asyncio.run(archive.index("1a"))["model.safetensors"].digest == "0" * 64

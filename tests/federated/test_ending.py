@@ -1,6 +1,7 @@
 """What a simulated run leaves when it does not finish."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,11 +15,13 @@ import pytest
 import safetensors.numpy
 
 from covey.core import files
+from covey.core.errors import Damaged
 from covey.federated import Result, RoundFailed
-from covey.federated.ending import model_in
+from covey.federated.attendance import drop_damaged_lines
+from covey.federated.ending import end_stopped_run, model_in
 from tests.cluster import outputs
 from tests.federated.apps import run_server
-from tests.federated.test_report import contents
+from tests.federated.test_report import contents, timeline
 from tests.processes import wait_until
 
 APP = Path(__file__).with_name("stopping_app.py")
@@ -179,3 +182,58 @@ def test_app_run_says_that_it_simulates_though_a_coordinator_is_named(monkeypatc
     monkeypatch.setenv("COVEY_SERVER", "http://127.0.0.1:8642")
     run_server(lambda run, count: None, count)
     assert "simulates its clients on this machine, although COVEY_SERVER is set" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "timeline.jsonl"])
+@pytest.mark.parametrize("at", [0, 12, -8, -1])
+def test_a_bit_that_flips_during_the_run_is_not_in_its_last_files(tmp_path, name, at):
+    def server(run, count):
+        for round in run.rounds(3):
+            if round == 3:
+                data = bytearray((run.out / name).read_bytes())
+                data[at] ^= 1
+                (run.out / name).write_bytes(data)
+            run.log(mean=run.gather(count.bind(False)).value)
+        run.log(done=True)
+
+    metrics = run_server(server, count, out=tmp_path).metrics
+    assert metrics == [*({"round": round, "mean": 1} for round in (1, 2, 3)), {"round": None, "done": True}]
+    rounds = {0: [2, 3], 12: [2, 3], -8: [1, 3], -1: [1]}[at] if name == "timeline.jsonl" else [1, 2, 3]
+    assert [line["round"] for line in timeline(tmp_path)] == rounds
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_timeline_is_whole(tmp_path, version):
+    stored = Path(__file__).parents[1] / "stored" / f"timeline-{version}.jsonl"
+    drop_damaged_lines(copy := Path(shutil.copy(stored, tmp_path)))
+    assert copy.read_bytes() == stored.read_bytes()
+
+
+def test_a_report_that_cannot_be_made_true_is_deleted(tmp_path):
+    run_server(lambda run, count: list(run.rounds(1)) and None, count, out=tmp_path)
+    (tmp_path / "journal" / "journal.db").write_bytes(b"")
+    with pytest.raises(Damaged):
+        end_stopped_run(tmp_path, "cancelled", None)
+    assert not (tmp_path / "report.html").exists()
+
+
+def test_a_file_that_the_app_puts_in_place_of_the_metrics_is_kept(tmp_path):
+    def server(run, count):
+        for _ in run.rounds(1):
+            run.log(loss=1)
+        (run.out / "metrics.jsonl").write_text("a table of my own")
+
+    assert run_server(server, count, out=tmp_path).metrics == [{"round": 1, "loss": 1}]
+    assert (tmp_path / "app_metrics.jsonl").read_text() == "a table of my own"
+
+
+def test_a_report_that_a_full_disk_has_kept_from_being_written_is_written_later(tmp_path):
+    def server(run, count):
+        run.state(unreturned=np.ones(2))
+        for _ in run.rounds(1):
+            (run.out / ".report.html.draft").symlink_to("/dev/full")
+
+    run_server(server, count, out=tmp_path)
+    assert not (tmp_path / "report.html").exists()
+    end_stopped_run(tmp_path, "succeeded", None)
+    assert (contents(tmp_path)["state"], (tmp_path / "model.safetensors").exists()) == ("succeeded", False)

@@ -62,10 +62,17 @@ class Archive:
         async with self._turns[job]:
             await asyncio.to_thread(self._change, job, changes, writer)
 
-    def record_run(self, job: str) -> None:
-        """Record the checksums of a federated job's outputs. Call it when nothing writes to them any more."""
-        if outputs := self._home.job(job).outputs():
-            write_index(self._index_path(job), describe(outputs))
+    def record_run(self, job: str, digests: Mapping[str, str] | None = None) -> None:
+        """Record the checksums of a federated job's outputs. Call it when nothing writes to them any more.
+
+        `digests` are those that some of them had when they were written.
+        """
+        index = describe(self._home.job(job).outputs())
+        for name, digest in (digests or {}).items():
+            if name in index:
+                index[name] = replace(index[name], digest=digest)
+        if index:
+            write_index(self._index_path(job), index)
 
     def has_index(self, job: str) -> bool:
         """Whether any of the job's files has ever been recorded."""
@@ -75,7 +82,8 @@ class Archive:
         """Record an ended run's checksums, and delete the blobs that never got a name, unless the index is damaged."""
         async with self._turns[job]:
             with suppress(CoveyError, OSError):
-                await asyncio.to_thread(self.record_run, job)
+                if not self.has_index(job):
+                    await asyncio.to_thread(self.record_run, job)
                 named = {file.digest for file in (await self.index(job)).values()}
                 await asyncio.to_thread(self.blobs(job).sweep, named)
         self._turns.pop(job, None)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from covey.coordinator import decisions, resuming
+from covey.coordinator.archive import Archive
 from covey.coordinator.board import Board
 from covey.coordinator.devices.dispatch import Dispatch
 from covey.coordinator.ending import TryAgain, end_run
@@ -71,6 +72,7 @@ class Leaders:
     presence: Presence
     clock: Clock
     schedule: Schedule
+    archive: Archive
     url: str
     stir: Callable[[], None]
 
@@ -141,7 +143,7 @@ class Leaders:
         return active.leader.process
 
     async def _wind_up(self, active: ActiveJob, gang: Gang) -> None:
-        """Have the last model and the report written, and only then let the job take its final state."""
+        """Have the last model and the report written and recorded, and only then let the job take its final state."""
         active.note = None
         try:
             if process := self._stop(active):
@@ -149,8 +151,9 @@ class Leaders:
             for _ in range(_ENDING_TRIES):
                 try:
                     await self._end_run(gang)
+                    await asyncio.to_thread(self.archive.record_run, gang.id, gang.progress.digests)
                     break
-                except (TryAgain, StoreUnavailable):
+                except (TryAgain, StoreUnavailable, OSError):
                     active.note = "stopping: its last model and report cannot be written yet; is the disk full?"
                     await asyncio.sleep(decisions.DISK_RETRY_SECONDS)
         except Exception:  # a bug of ours, which must not keep the job from ending
@@ -160,8 +163,9 @@ class Leaders:
 
     async def _end_run(self, gang: Gang) -> None:
         folder, verdict = self.home.job(gang.id), gang.progress.verdict
-        if not (verdict and (folder.run / JOURNAL).exists()):
-            return
+        is_refused = gang.progress.resumption and gang.progress.resumption.refused
+        if not verdict or gang.progress.digests or is_refused or not (folder.run / JOURNAL).exists():
+            return  # the folder is as it should be
         await self.dispatch.clerk.flush()
         funnels: list[Funnel] = []
         while page := await self.db.run(devices.funnels_of, gang.id, len(funnels), 1000):
@@ -246,10 +250,10 @@ class Leaders:
             active.why = verdict.reason or active.why
             active.crashes += verdict.crashed
         else:
-            gang, is_refused = self.schedule.gangs[active.job.id], bool(leader.outcome and leader.outcome.refused)
-            if gang.progress.resumption:
-                gang.progress.resumption.refused = is_refused
+            gang = self.schedule.gangs[active.job.id]
+            if leader.outcome and not gang.progress.verdict:
+                gang.progress.digests = leader.outcome.digests
+                if gang.progress.resumption:
+                    gang.progress.resumption.refused = leader.outcome.refused
             gang.conclude(verdict.state, verdict.reason)
-            if verdict.state is State.SUCCEEDED or is_refused:  # the folder is as it should be
-                gang.let_go()
             self.stir()

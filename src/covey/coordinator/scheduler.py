@@ -46,7 +46,7 @@ class Scheduler:
         self._home, self._db, self._board, self._presence, self._clock = home, db, board, presence, clock
         self._archive = archive
         self.schedule, self.roster = Schedule(self.now()), Roster()
-        self.leaders = Leaders(home, db, board, dispatch, presence, clock, self.schedule, url, self.stir)
+        self.leaders = Leaders(home, db, board, dispatch, presence, clock, self.schedule, archive, url, self.stir)
         self._unfinished: dict[str, tuple[Job, Bell]] = {}  # as far as the store knows. The bell rings at the end
         self._unsaved: list[Change] = []
         self._saving = asyncio.Lock()

@@ -1,20 +1,28 @@
 """The lines of timeline.jsonl: how long the clients of each exchange took, and who was left out and why.
 
 It is for people to read, and no run depends on it. So it is not synced, and a round played again is in it twice.
+Each line ends with a checksum of the rest of it. In format 1 there is none.
 """
 
 import json
+import logging
 import re
+import zlib
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
 
+from covey.core import files
+from covey.core.errors import counted
 from covey.core.terminal import clipped
 from covey.federated.fleet import Reply
 from covey.protocol.states import TIMELINE
 
-FORMAT = 1
+logger = logging.getLogger("covey")
+
+FORMAT = 2
+_CHECKED = re.compile(rb'(?s)(.*),"crc":"([0-9a-f]{8})"\}\n')
 _NAMED = 32  # of those accepted, and as many again of those left out
 _REASON_CHARACTERS = 300
 
@@ -63,15 +71,38 @@ class Attendance:
         }
         if self._path.exists() and not is_timeline(self._path):
             return
+        text = json.dumps(line, separators=(",", ":")).removesuffix("}")
         with suppress(OSError), self._path.open("a") as file:  # not worth failing a round for
-            file.write(json.dumps(line, separators=(",", ":")) + "\n")
+            file.write(f'{text},"crc":"{zlib.crc32(text.encode()):08x}"}}\n')
 
 
 def is_timeline(path: Path) -> bool:
     """An app may have a file of its own by that name, which is left alone."""
     with suppress(OSError), path.open("rb") as file:
-        return re.match(rb'\{"format":\d+,"loop":|$', file.read(30)) is not None
+        if re.match(rb'\{"format":\d+,"loop":|$', file.read(30)):
+            return True
+        file.seek(max(path.stat().st_size - 30, 0))  # its start may be damaged
+        return _CHECKED.fullmatch(file.read()) is not None
     return False
+
+
+def drop_damaged_lines(path: Path) -> None:
+    """Take the lines out of a timeline that are not as they were written, and say so."""
+    if not is_timeline(path):
+        return
+    with path.open("rb") as file:
+        damaged = sum(not _is_whole(line) for line in file)
+        if damaged:
+            file.seek(0)
+            with files.replacing(path) as draft, draft.open("wb") as mended:
+                mended.writelines(filter(_is_whole, file))
+            logger.warning("left %s out of %s", counted(damaged, "damaged line"), TIMELINE)
+
+
+def _is_whole(line: bytes) -> bool:
+    if checked := _CHECKED.fullmatch(line):
+        return zlib.crc32(checked[1]) == int(checked[2], 16)
+    return line.startswith(b'{"format":1,')
 
 
 def _telling(times: list[tuple[float, int]]) -> list[tuple[float, int]]:

@@ -16,15 +16,16 @@ import numpy as np
 
 from covey.core import clock, files, linux, terminal, values
 from covey.core.arrays import Arrays
-from covey.core.errors import CoveyError
+from covey.core.errors import CoveyError, Damaged
 from covey.core.supervisor import ProcessTree, python_command
 from covey.core.values import Value
 from covey.federated import participation
+from covey.federated.attendance import drop_damaged_lines
 from covey.federated.folder import ResumeRefused, RunFolder, as_model, writing
 from covey.federated.journal import DATABASE, Journal
 from covey.federated.perform import describe_failure
-from covey.federated.report import Report
-from covey.protocol.states import JOURNAL, METRICS, MODEL, State
+from covey.federated.report import Report, is_report
+from covey.protocol.states import JOURNAL, METRICS, MODEL, REPORT, TIMELINE, State
 
 logger = logging.getLogger("covey")
 
@@ -32,6 +33,7 @@ STATUS = "status"  # in the journal: the run's `state`, and what its report tell
 NOT_ENDED = "could not write the last model and report"
 INTERRUPTED = "interrupted"  # a state that only a simulation ends in
 _UNWATCHED_SECONDS = 1.0  # so that short runs do not pay for a process
+_MOST_DAMAGED_BYTES = 8
 _MOST_SECONDS = 600.0
 _NUMERIC = (np.ndarray, np.generic, int, float)
 
@@ -67,9 +69,17 @@ def running(folder: RunFolder, report: Report) -> Iterator[None]:
 
 def end(folder: RunFolder, report: Report, state: str, reason: str | None = None) -> None:
     """Write the last report, and record that nothing is left to do for this run."""
+    with _warning_of_trouble(), writing(folder.path):
+        _mend_metrics(folder)
+        drop_damaged_lines(folder.path / TIMELINE)
     if report.write(state, reason):
         with _warning_of_trouble(), writing(folder.path):
             folder.journal.record(STATUS, {"state": state, "about": report.about})
+
+
+def has_ended(folder: RunFolder) -> bool:
+    """Whether the last report of a run that has begun is written."""
+    return bool(folder.journal.recall(STATUS)["state"] != State.RUNNING)
 
 
 @contextmanager
@@ -106,7 +116,12 @@ def end_stopped_run(
         return []
     # The first lock makes a resume wait for us, where it would find the second taken and give up.
     with writing(path), files.waiting_for_lock(path / JOURNAL), files.locked(path, "a run that is still going"):
-        journal = Journal(path / JOURNAL, is_expected=True)
+        try:
+            journal = Journal(path / JOURNAL, is_expected=True)
+        except Damaged:
+            if is_report(path / REPORT):  # it cannot be made true, and would show too small an epsilon
+                (path / REPORT).unlink()
+            raise
         try:
             status = journal.recall(STATUS)
             if status and (status["state"] == State.RUNNING or (overrule and status["state"] != state)):
@@ -114,6 +129,9 @@ def end_stopped_run(
                 report = Report(folder, status["about"]["name"], lambda: funnels)
                 report.about = status["about"]
                 _end_early(folder, report, state, reason)
+                is_the_apps = (path / REPORT).exists() and not is_report(path / REPORT)
+                if not (has_ended(folder) or is_the_apps):
+                    raise files.DiskError(f"cannot write to {path}")
             return participation.left_out(journal)
         finally:
             journal.close()
@@ -144,7 +162,10 @@ def _arrays_in(value: Value) -> Arrays:
 
 def _end_early(folder: RunFolder, report: Report, state: str, reason: str | None) -> None:
     try:
-        _keep_commits(folder)
+        with writing(folder.path):
+            _mend_metrics(folder)
+        if state != State.SUCCEEDED:  # in which case only the report is owed
+            _keep_last_model(folder)
     except CoveyError:
         report.write(state, reason)
         raise
@@ -160,14 +181,26 @@ def _warning_of_trouble() -> Iterator[None]:
         logger.warning("%s: %s", NOT_ENDED, error)
 
 
-def _keep_commits(folder: RunFolder) -> None:
-    journal, metrics = folder.journal, folder.path / METRICS
+def _mend_metrics(folder: RunFolder) -> None:
+    """Put the journal's lines back if the file has lost or changed any. Those logged after the last loop stay."""
+    path, committed = folder.path / METRICS, "".join(f"{line}\n" for line in folder.journal.lines()).encode()
+    is_lent = path.is_symlink()  # to a Flower app, as a link to the app's own file
+    written = path.read_bytes() if path.exists() and not is_lent else None
+    if written is None or not written.startswith(committed):
+        if written and sum(a != b for a, b in zip(written, committed, strict=False)) > _MOST_DAMAGED_BYTES:
+            aside = path.with_name(f"app_{METRICS}")  # the app has put a file of its own in its place
+            while os.path.lexists(aside):
+                aside = aside.with_name(f"app_{aside.name}")
+            path.replace(aside)
+            written = None
+        later = (written or b"")[len(committed) :].decode(errors="replace").splitlines()
+        folder.rewrite_metrics()
+        folder.append_metrics(line for line in later if line.startswith('{"round": ') and line.endswith("}"))
+
+
+def _keep_last_model(folder: RunFolder) -> None:
+    journal = folder.journal
     with writing(folder.path):
-        committed = "".join(f"{line}\n" for line in journal.lines()).encode()
-        written = metrics.read_bytes() if metrics.exists() else b""
-        # What was logged after the last loop is in the file alone.
-        if not (metrics.exists() and written.startswith(committed) and written[-1:] in b"\n"):
-            folder.rewrite_metrics()
         checkpoints = journal.checkpoints()
         if not any(point.round for point in checkpoints.values()) or folder.has_model_of_last_commit():
             return

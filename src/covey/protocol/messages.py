@@ -238,3 +238,4 @@ class Outcome(BaseModel):
     state: Literal[State.SUCCEEDED, State.FAILED, State.RUNNING] = Field(description="`running`: try again later.")
     reason: Words | None = None
     refused: bool = Field(default=False, description="The job was to resume a run, and is not the same.")
+    digests: dict[Name, Digest] = Field(default={}, description="Of the last files of a run that has succeeded.")

@@ -75,6 +75,7 @@ class Progress(BaseModel):
     company: Company | None = None
     resumption: Resumption | None = None
     left_out: list[ClientLeftOut] = []
+    digests: dict[str, str] = {}  # of a federated job's outputs, by its leader
 
     def nodes(self) -> list[str | None]:
         if self.company and self.company.generation:

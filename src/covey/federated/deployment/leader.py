@@ -16,22 +16,24 @@ from pathlib import Path
 from typing import Any
 
 from covey.core import clock, files, linux, logfile, terminal
-from covey.core.blobs import Blobs
+from covey.core.blobs import Blobs, digest_of
 from covey.core.complaints import Complaints
 from covey.core.errors import CoveyError
 from covey.core.tracebacks import explain
 from covey.federated import settings
 from covey.federated.app import App
+from covey.federated.attendance import is_timeline
 from covey.federated.deployment.devices import DeviceFleet
 from covey.federated.deployment.fleet import NodeFleet
+from covey.federated.ending import has_ended
 from covey.federated.folder import ResumeRefused, writing
 from covey.federated.identity import Identity, identify
-from covey.federated.report import Report
+from covey.federated.report import Report, is_report
 from covey.federated.runner import lead, open_run
 from covey.federated.sites import Sites
 from covey.federated.source import AppFile
 from covey.protocol.link import Link, Rejected, persist
-from covey.protocol.states import MAX_LEFT_OUT, State
+from covey.protocol.states import MAX_LEFT_OUT, METRICS, MODEL, REPORT, TIMELINE, State
 
 logger = logging.getLogger("covey")
 
@@ -76,8 +78,9 @@ def main() -> None:
     terminal.show_log()
     lease = _Lease(url, token)
     state, reason, is_refused = State.SUCCEEDED, None, False
+    digests: dict[str, str] = {}
     try:
-        _lead(lease, entry, Path(run), Blobs(Path(blobs)))
+        digests = _lead(lease, entry, Path(run), Blobs(Path(blobs)))
     except _NotResumed as refusal:
         state, reason, is_refused = State.FAILED, terminal.clipped(str(refusal), 2000), True
     except Exception as error:
@@ -89,12 +92,14 @@ def main() -> None:
         )
         reason = f"{reason}; trying again" if passing else reason.partition("\n")[0]
         logger.error("%s", reason if passing else explain(error))
-    lease.call("POST", "/v1/leader/outcome", {"state": state, "reason": reason, "refused": is_refused})
+    outcome = {"state": state, "reason": reason, "refused": is_refused, "digests": digests}
+    lease.call("POST", "/v1/leader/outcome", outcome)
     # A thread that the app has left running would hold the job open.
     clock.after(2, lambda: os._exit(0))
 
 
-def _lead(lease: _Lease, entry: Path, out: Path, blobs: Blobs) -> None:
+def _lead(lease: _Lease, entry: Path, out: Path, blobs: Blobs) -> dict[str, str]:
+    """Return the digests of the run's last files, or none if the coordinator has yet to have the report written."""
     job = lease.call("POST", "/v1/leader/begin")
     resumption, taken_over = job["resumption"], out.with_name(_TAKEN_OVER)
     is_compared = bool(resumption) and not taken_over.exists()
@@ -112,6 +117,7 @@ def _lead(lease: _Lease, entry: Path, out: Path, blobs: Blobs) -> None:
             fleet = NodeFleet(lease.call, nodes, blobs) if nodes else DeviceFleet(lease.call, count, is_closed, blobs)
             report = Report(folder, job["name"], list if nodes else lambda: _funnels(lease), partial(_tell, lease))
             lead(app, fleet, folder, spec["seed"], values, terminal.RoundLines(), report)
+            return _digests(out) if has_ended(folder) else {}
     except ResumeRefused as refusal:
         if not is_compared:
             raise
@@ -132,6 +138,12 @@ def _identity(app: App, spec: Mapping[str, Any], count: int, values: Mapping[str
     own = json.dumps(str(out.resolve().with_name("app"))).strip('"')
     identity["settings"] = json.loads(json.dumps(identity["settings"]).replace(own, "../app"))
     return identity
+
+
+def _digests(out: Path) -> dict[str, str]:
+    """Of the files that we have just written. The coordinator may come to record the job's outputs much later."""
+    ours = {MODEL: Path.is_file, METRICS: Path.is_file, REPORT: is_report, TIMELINE: is_timeline}
+    return {name: digest_of(out / name)[0] for name, is_ours in ours.items() if is_ours(out / name)}
 
 
 def _tell(lease: _Lease, left_out: list[dict[str, Any]]) -> None:

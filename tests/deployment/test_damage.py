@@ -15,7 +15,7 @@ import pytest
 from covey.core.blobs import DamagedBlob
 from covey.protocol import transfers
 from covey.protocol.link import Link, persist
-from tests.cluster import Relay, in_small_mount
+from tests.cluster import Relay, in_small_mount, running
 from tests.deployment.test_faults import APP, failures, simulated
 from tests.processes import wait_until
 
@@ -106,7 +106,8 @@ def test_damaged_blobs_are_replaced_from_a_good_copy_and_a_damaged_state_is_name
     assert f"{state} is damaged" in cluster.log("n1")
 
 
-def test_a_job_whose_only_copy_of_the_app_is_damaged_fails_by_name_and_can_be_sent_again(covey, cluster, gates):
+@pytest.mark.parametrize("finder", ["node", "leader"])
+def test_a_job_whose_only_copy_of_the_app_is_damaged_fails_by_name_and_can_be_sent_again(covey, cluster, gates, finder):
     cluster.start_server().start_nodes(1)
     gates.hold(1, 0)
     id = cluster.submit(APP, "--clients", 1, *gates.flags)
@@ -115,8 +116,11 @@ def test_a_job_whose_only_copy_of_the_app_is_damaged_fails_by_name_and_can_be_se
     bundle = blobs(cluster.home / "jobs" / id / "blobs")[0]
     for path in (bundle, covey.folder / "n0/cache/bundles" / bundle.name):
         flip(path)
+    if finder == "leader":
+        running(cluster.server, "leader")[0].kill()
+        wait_until(lambda: cluster.job(id)["state"] == "failed")
     cluster.start_node("n0")
-    assert f"{bundle}, is damaged" in cluster("wait", id, status=1).stdout
+    assert f"{bundle} is damaged" in cluster("wait", id, status=1).stdout
     assert cluster.finish(cluster.submit(APP, "--clients", 1)) == simulated(covey, "--clients", 1)
 
 

@@ -219,7 +219,7 @@ class Leaders:
         def archive() -> Path:
             resuming.hand_over(self.home, job)
             folder.run.mkdir(exist_ok=True)
-            return folder.blobs.path(*job.spec.blobs())
+            return folder.blobs.verified_path(*job.spec.blobs())
 
         variables = {
             "COVEY_LEADER_URL": self.url,

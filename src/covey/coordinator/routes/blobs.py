@@ -79,7 +79,7 @@ class TaskDownload(Download):
             if not (active := self._coordinator.leaders.active.get(self._job)):
                 raise
             if stored.name in active.job.spec.blobs():
-                await self._fail_job(f"the coordinator's copy of the app, {stored}, is damaged; submit the job again")
+                await self._fail_job(f"the app's bundle {stored} is damaged; submit the job again")
                 raise
             if stored.exists() and stored.samefile(self.path):  # or another node has found it first
                 stored.unlink()

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from covey.core import linux
-from covey.core.supervisor import ProcessTree, describe_exit
+from covey.core.supervisor import ProcessTree, describe_exit, signal_command
 from tests.processes import KINDS, living, wait_until
 
 
@@ -49,7 +49,7 @@ def test_the_tree_ends_when_its_command_does(strays, means):
 def test_the_tree_ends_when_its_owner_is_killed(strays, means, forks):
     code = f"""{means}
 import os, sys
-from covey.core.supervisor import ProcessTree
+from covey.core.supervisor import ProcessTree, signal_command
 tree = ProcessTree({lingering(strays)!r}, grace=0.2)
 if {forks}: os.fork()
 sys.stdin.read()
@@ -92,7 +92,7 @@ def test_the_cleanup_runs_once_after_the_tree_and_before_the_owner_is_told(stray
 def test_the_cleanup_runs_when_the_owner_is_killed_and_leaves_nothing_itself(strays):
     code = f"""
 import sys
-from covey.core.supervisor import ProcessTree
+from covey.core.supervisor import ProcessTree, signal_command
 tree = ProcessTree(["sh", "-c", "echo; sleep 600"], cleanup=["sh", {str(strays.script)!r}])
 sys.stdin.read()
 """
@@ -194,3 +194,11 @@ def test_a_cgroup_holds_the_tree_and_is_removed(strays):
 
 def test_describe_exit():
     assert [describe_exit(3), describe_exit(-9)] == ["exited with status 3", "was killed by SIGKILL"]
+
+
+def test_a_signal_for_the_command_reaches_it_through_the_keepers(tmp_path):
+    script = "trap 'exit 7' USR1; touch up; while :; do sleep 0.05; done"
+    with ProcessTree(["sh", "-c", script], cwd=tmp_path) as tree:
+        wait_until((tmp_path / "up").exists)
+        signal_command(tree.pid, signal.SIGUSR1)
+        assert tree.poll(30) == 7

@@ -1,4 +1,4 @@
-"""Flipped bits in what a launcher has stored."""
+"""Flipped bits in what a launcher has stored, and a disk that fails it."""
 
 import asyncio
 import os
@@ -10,9 +10,11 @@ from covey.core import linux
 from covey.core.errors import CoveyError
 from covey.elastic.launching.checkpoints import Checkpoints
 from covey.elastic.launching.history import History
+from covey.elastic.launching.launcher import Launcher
 from covey.elastic.launching.queues import Queues
-from covey.elastic.launching.vault import Vault
-from covey.protocol.training import Record
+from covey.elastic.launching.settings import Settings
+from covey.elastic.launching.vault import Mark, Vault
+from covey.protocol.training import LaunchOptions, Record
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -59,3 +61,21 @@ def test_a_checkpoint_that_is_damaged_while_in_use_gives_way_to_the_one_before_a
 
     with pytest.raises(CoveyError, match=f"is damaged .{older.name}, {newest.name}"):
         asyncio.run(restart_twice())
+
+
+def test_a_node_waits_for_its_disk_before_it_gives_the_last_save_up(tmp_path):
+    settings = Settings("job", "a.py", [], LaunchOptions(), tmp_path, grace=1, cores=1)
+    (obstacle := tmp_path / "checkpoints").touch()
+
+    async def store():
+        launcher = Launcher(settings, lambda _: None)
+        await launcher.vault.reserve(100)
+        launcher.vault.commit(Mark(7), 100)
+        launcher.vault.writes = True
+        with pytest.raises(CoveyError, match="cannot write a checkpoint"):
+            await launcher._store(patience=0)
+        asyncio.get_running_loop().call_later(0.3, obstacle.unlink)
+        await launcher._store(patience=30)
+
+    asyncio.run(store())
+    assert len(list(tmp_path.glob("checkpoints/step-0000000007-*"))) == 1

@@ -39,13 +39,12 @@ def role_of(argv):
     return next((role for sign, role in _ROLES.items() if sign in " ".join(argv)), "other")
 
 
-def take(bystanders=()):
-    """All but the processes whose pids are given."""
+def take():
     found, below = [], {}
     for process in reversed(living(psutil.Process().children(recursive=True))):  # children before their parents
         with suppress(psutil.Error, ProcessLookupError):
             argv, variables = process.cmdline(), process.environ()
-            if process.pid not in bystanders and argv:
+            if argv:
                 role = _role_of_fork(process) if role_of(argv) == "warm parent" else role_of(argv)
                 marks = " ".join([*argv, process.cwd() + "/", *variables.values()])
                 if role == "keeper":  # which has nothing of its job but its child

@@ -123,7 +123,7 @@ class Run:
             return [one for one in testbed.residents() if one.role not in HOST_ROLES]
 
         self._pass(_STUCK_SECONDS, until=lambda: not self._faults.outages and self._is_answering())
-        watch.check_listing(findings, [job for job in self.jobs if not job.is_lost], testbed.listed_jobs())
+        watch.check_listing(findings, [job for job in self.jobs if job.id and not job.is_lost], testbed.listed_jobs())
         self._pass(watch.LINGER_SECONDS, until=lambda: not others())
         watch.check_gone(findings, others(), "every job has ended")
         for name, host in reversed(testbed.hosts.items()):

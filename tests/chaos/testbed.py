@@ -20,6 +20,7 @@ from tests.processes import living, wait_until
 
 COORDINATOR = "coordinator"
 PROGRAMS = Path(__file__).with_name("programs")
+_USER = "user"  # in place of a host, for the run's own commands and all that they start
 _START_SECONDS = 120
 _QUIET_FLOWER = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -37,9 +38,10 @@ def plant_informer(folder):
 
 
 class _Detached(Command):
-    def start(self, *args, **options):
+    def start(self, *args, env=None, **options):
         """In a session of its own, as a service is, and so with a share of the processors of its own."""
-        return super().start(*args, **options, start_new_session=True)
+        env = {census.HOST_VARIABLE: _USER} | (env or {})
+        return super().start(*args, env=env, **options, start_new_session=True)
 
 
 class Testbed(Cluster):
@@ -51,7 +53,7 @@ class Testbed(Cluster):
         self.names = [f"n{number}" for number in range(nodes)]
         self.devices = [f"d{number}" for number in range(devices)]
         self.folders = {COORDINATOR: self.home} | {name: folder / name for name in (*self.names, *self.devices)}
-        self.relays, self.disks, self._hosts = {}, {}, set()
+        self.relays, self.disks = {}, {}
         self.flips = []  # all that have been made in these folders
         self.filled_while_starting = set()  # the hosts whose disks were full before they were up, at their last start
         self.is_open, self.setups = threading.Event(), 0
@@ -91,7 +93,6 @@ class Testbed(Cluster):
         else:
             flags = ["--device"] if name in self.devices else ["--accept=custom", "--accept=elastic", "--cpu=4"]
             self.start_node(name, *flags, url=f"http://127.0.0.1:{self.relays[name].port}", env=env)
-        self._hosts.add(self.hosts[name])
 
     def fill(self, name, room):
         self.disks[name].fill(room)
@@ -140,8 +141,7 @@ class Testbed(Cluster):
 
     def residents(self):
         """The cluster's processes, without the commands by which the run itself submits and simulates."""
-        commands = [one for one in self.covey.started if one not in self._hosts and one.returncode is None]
-        return census.take({command.pid for command in commands})
+        return [resident for resident in census.take() if resident.host != _USER]
 
     def listed_jobs(self):
         listed, page = {}, self.api("GET", "/v1/jobs")

@@ -76,6 +76,17 @@ def test_data_that_is_saved_again_and_files_that_the_run_writes_are_no_change(tm
     assert len(run("out", rounds=3, data="tables", log="train.log").metrics) == 3
 
 
+def test_a_file_that_the_run_has_made_is_never_taken_for_its_data(tmp_path, table):
+    run("out", log="train.log")
+    run("out", log="train.log")  # like a resume that is killed before it commits, this sees no write of its own
+    (tmp_path / "train.log").write_text("a round that did not commit\n")
+    assert len(run("out", rounds=3, log="train.log").metrics) == 3
+    run("out", rounds=3, force=True, data="tables")  # data that is named only later is compared all the same
+    table.write_text("weight\n81\n")
+    with pytest.raises(UsageError, match="the data has changed: tables"):
+        run("out", rounds=4, data="tables")
+
+
 def test_fewer_rounds_than_are_committed_cannot_be_forced(tmp_path):
     run(tmp_path, rounds=9)
     before = contents(tmp_path)

@@ -1,7 +1,7 @@
 """The files and folders that a run's settings and sites name. If one has changed, so has the run.
 
 A setting may just as well name something that the run writes, such as a log or a cache. Those show themselves by
-changing while the run is going, and are not compared from then on.
+changing or appearing while the run is going, and are not compared from then on.
 """
 
 import glob
@@ -31,12 +31,16 @@ Listing = list[tuple[Path, int, int]]  # each file with its size and the time of
 class DataFiles:
     """What the text in `values` names on this machine, as it is when the run starts or resumes."""
 
-    def __init__(self, journal: Journal, values: Iterable[object]) -> None:
+    def __init__(self, journal: Journal, values: Iterable[object], *, is_forced: bool) -> None:
         self._journal = journal
         self._run_folder = journal.folder.parent
         listings = {name: self._list(name) for name in sorted(set(_texts(values)))}
         self._listings = {name: listing for name, listing in listings.items() if listing}
-        self._recorded: dict[str, str | None] = journal.recall(DATA_FILES) or {}  # None for what the run writes
+        recorded = journal.recall(DATA_FILES)
+        self._is_recorded = recorded is not None
+        self._recorded: dict[str, str | None] = recorded or {}  # None for what the run writes
+        if self._is_recorded and journal.checkpoints() and not is_forced:  # the rounds began without these
+            self._listings = {name: listing for name, listing in self._listings.items() if name in self._recorded}
         self._digests = {name: _digest(listing) for name, listing in self._listings.items() if self._is_input(name)}
         self._due = 0.0
 
@@ -46,9 +50,10 @@ class DataFiles:
 
     def record(self) -> None:
         """Take the files as they are now for the run's."""
-        if self._recorded | self._digests != self._recorded:
+        if not self._is_recorded or self._recorded | self._digests != self._recorded:
             self._recorded |= self._digests
             self._journal.record(DATA_FILES, self._recorded)
+            self._is_recorded = True
 
     def drop_outputs(self, *, at_once: bool = False) -> None:
         """Stop comparing what has changed since the start. Call it before each commit, and at the end."""

@@ -69,7 +69,7 @@ def open_run(
         as_found = {
             key: journal.recall(key) for key in ("identity", EARLIER_IDENTITIES, DATA_FILES, FORCED, SAVED_MODEL)
         }
-        data = DataFiles(journal, [identity["settings"], *site_configs])
+        data = DataFiles(journal, [identity["settings"], *site_configs], is_forced=force)
         with writing(folder.path):
             if old is None:
                 journal.record("grouping", GROUPING)

@@ -95,7 +95,7 @@ def drop_damaged_lines(path: Path) -> None:
         if damaged:
             file.seek(0)
             with files.replacing(path) as draft, draft.open("wb") as mended:
-                mended.writelines(filter(_is_whole, file))
+                mended.writelines(line for line in file if _is_whole(line))
             logger.warning("left %s out of %s", counted(damaged, "damaged line"), TIMELINE)
 
 

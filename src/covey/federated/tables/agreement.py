@@ -169,7 +169,9 @@ def _settle_column(holders: Surveys, column: str, order: Order) -> tuple[ColumnK
     if ColumnKind.TEXT in kinds or len(levels) > 2 * MAX_LEVELS:
         return ColumnKind.TEXT, []
     holding = Counter(level for own in held.values() for level in own)
-    if len(held) > 1 and (apart := [name for name, own in held.items() if all(holding[one] == 1 for one in own)]):
+    # A single level of its own says where a site is. Several are more likely "m" and "f" beside "male" and "female".
+    apart = [name for name, own in held.items() if len(own) > 1 and all(holding[level] == 1 for level in own)]
+    if apart and len(held) > 1:
         logger.warning(
             "the category %r has other levels at %s than elsewhere; check its spelling", column, sample(apart)
         )

@@ -139,7 +139,7 @@ class Encoding:
             if self._scale.is_exact(dtype):
                 vector[span] = part
             elif words == 1:
-                vector[span] = part.astype(np.float64) * math.ldexp(weight, points[0])
+                np.multiply(part, math.ldexp(weight, points[0]), out=vector[span], dtype=np.float64, casting="unsafe")
             else:
                 rest = part.astype(np.float64) * weight
                 for row, point in zip(vector[span].reshape(words, len(part)), points, strict=True):

@@ -106,8 +106,8 @@ def test_damaged_blobs_are_replaced_from_a_good_copy_and_a_damaged_state_is_name
     assert f"{state} is damaged" in cluster.log("n1")
 
 
-@pytest.mark.parametrize("finder", ["node", "leader"])
-def test_a_job_whose_only_copy_of_the_app_is_damaged_fails_by_name_and_can_be_sent_again(covey, cluster, gates, finder):
+@pytest.mark.parametrize("how", ["for a node", "for a leader", "deleted"])
+def test_a_job_whose_only_copy_of_the_app_is_damaged_fails_by_name_and_can_be_sent_again(covey, cluster, gates, how):
     cluster.start_server().start_nodes(1)
     gates.hold(1, 0)
     id = cluster.submit(APP, "--clients", 1, *gates.flags)
@@ -116,11 +116,13 @@ def test_a_job_whose_only_copy_of_the_app_is_damaged_fails_by_name_and_can_be_se
     bundle = blobs(cluster.home / "jobs" / id / "blobs")[0]
     for path in (bundle, covey.folder / "n0/cache/bundles" / bundle.name):
         flip(path)
-    if finder == "leader":
+    if how == "deleted":
+        bundle.unlink()
+    if how == "for a leader":
         running(cluster.server, "leader")[0].kill()
         wait_until(lambda: cluster.job(id)["state"] == "failed")
     cluster.start_node("n0")
-    assert f"{bundle} is damaged" in cluster("wait", id, status=1).stdout
+    assert f"{bundle} is {'missing' if how == 'deleted' else 'damaged'}" in cluster("wait", id, status=1).stdout
     assert cluster.finish(cluster.submit(APP, "--clients", 1)) == simulated(covey, "--clients", 1)
 
 

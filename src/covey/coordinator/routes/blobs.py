@@ -68,18 +68,17 @@ class TaskDownload(Download):
     def __init__(self, coordinator: Coordinator, job: str, digest: str) -> None:
         self._coordinator, self._job = coordinator, job
         path = coordinator.home.job(job).blobs.path(digest)
-        if not path.exists():  # arguments are never synced, so after a crash they may be missing for a while
-            raise HTTPException(503, _NOT_YET)
+        if not path.exists():
+            self._fail_job_if_bundle(path, "missing")
+            raise HTTPException(503, _NOT_YET)  # arguments are never synced, so a crash may have cost them
         super().__init__(path, media_type=self.media_type)
 
     async def _verify(self, stored: Path) -> None:
         try:
             await super()._verify(stored)
         except DamagedBlob:
+            self._fail_job_if_bundle(stored, "damaged")
             if not (active := self._coordinator.leaders.active.get(self._job)):
-                raise
-            if stored.name in active.job.spec.blobs():
-                await self._fail_job(f"the app's bundle {stored} is damaged; submit the job again")
                 raise
             if stored.exists() and stored.samefile(self.path):  # or another node has found it first
                 stored.unlink()
@@ -89,10 +88,14 @@ class TaskDownload(Download):
                     active.leader.process.stop()
             raise HTTPException(503, _NOT_YET) from None
 
-    async def _fail_job(self, reason: str) -> None:
-        if gang := self._coordinator.scheduler.schedule.gangs.get(self._job):
+    def _fail_job_if_bundle(self, path: Path, fault: str) -> None:
+        scheduler = self._coordinator.scheduler
+        gang = scheduler.schedule.gangs.get(self._job)
+        if gang and path.name in gang.job.spec.blobs():
+            reason = f"the app's bundle {path} is {fault}; submit the job again"
             gang.conclude(State.FAILED, reason)
-            await self._coordinator.scheduler.save()
+            scheduler.stir()
+            raise HTTPException(503, reason)  # the caller's task ends with the job
 
 
 @router.get("/{digest}")

@@ -25,7 +25,7 @@ TARGETS = {
     "client.state": Target(r"^jobs/\w+/states/", r"client\.state"),
     "run.state": Target(r"/journal/states/", r"run\.state"),
     "stored gather": Target(r"/journal/(spools|seals)/", "spools|seals"),
-    "vault": Target(r"/vault-", "vault"),
+    "vault": Target(r"/vault-", "vault|key share"),
     "checkpoint": Target(r"/files/blobs/|/checkpoints/step-", "checkpoint|blob"),
     "blob": Target(r"/blobs/|^cache/|^inbox/|/value$", "blob|bundle|arguments|result"),
     OUTPUT: Target(r"/run/[^/.][^/]*$|/files/index\.json$", "index|output"),

@@ -26,7 +26,7 @@ TARGETS = {
     "run.state": Target(r"/journal/states/", r"run\.state"),
     "stored gather": Target(r"/journal/(spools|seals)/", "spools|seals"),
     "vault": Target(r"/vault-", "vault|key share"),
-    "checkpoint": Target(r"/files/blobs/|/checkpoints/step-", "checkpoint|blob"),
+    "checkpoint": Target(r"/files/blobs/|/checkpoints/step-", "checkpoint|blob|saved (copy|file)"),
     "blob": Target(r"/blobs/|^cache/|^inbox/|/value$", "blob|bundle|arguments|result"),
     OUTPUT: Target(r"/run/[^/.][^/]*$|/files/index\.json$", "index|output"),
     "other file": Target(r"", "(?!)"),

@@ -102,7 +102,7 @@ def is_users(filename: str | None) -> bool:
 
 def _members(thing: Any) -> tuple[list[object], bool]:
     """What an object holds, and whether the scalars among that count."""
-    kind: type = type(thing)
+    kind: Any = type(thing)
     if issubclass(kind, dict):
         return list(itertools.islice(dict.values(thing), _MOST_PARTS)), True
     if issubclass(kind, _SEQUENCES):
@@ -151,7 +151,7 @@ def _is_plain(kind: type) -> bool:
 
 def _sample(thing: Any) -> tuple[int, int] | None:
     """The digest and the size of an array, a tensor or bytes. A tensor without dimensions has the size 0."""
-    kind: type = type(thing)
+    kind: Any = type(thing)
     if kind in (bytes, bytearray):
         return zlib.crc32(thing[:: len(thing) // _MOST_ELEMENTS + 1]), len(thing)
     if not (issubclass(kind, np.ndarray) or (_is_frameworks(kind) and hasattr(kind, "__array__"))):

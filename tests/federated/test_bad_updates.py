@@ -95,6 +95,7 @@ def test_too_few_results_carry_the_commonest_error_with_the_users_frames_only(wo
         gather_once(train, workers=workers)
     message = str(failure.value)
     assert "on 0 of 4 clients, and the minimum is 2. Client 1 raised ValueError: site 1 has no data, and 2" in message
+    assert message.partition("\n")[0].endswith("failed the same way; client 0 raised KeyError: 'rare'")
     assert re.findall(r'File ".*/(.*)", line \d+, in (.*)', message) == [("test_bad_updates.py", "train")]
     assert len(failure.value.failures) == 4
 

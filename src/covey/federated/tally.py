@@ -26,6 +26,7 @@ Aggregate: TypeAlias = Summation | Callable[[Mapping[int, Result]], Any]
 
 logger = logging.getLogger("covey")
 _NAMED_FAILURES = 10
+_NAMED_KINDS = 3  # of failure, in the message of a round that has too few results
 _PATIENCE_SECONDS = 1.0
 
 
@@ -171,11 +172,14 @@ class Tally:
         )
         if not (failed := [self._failed[index] for index in sorted(self._failed)]):
             return RoundFailed(f"{shortfall}No other eligible client answered in time")
-        commonest, count = Counter(map(kind, failed)).most_common(1)[0]
+        (commonest, count), *rarer = Counter(map(kind, failed)).most_common(_NAMED_KINDS)
         alike = [reply for reply in failed if kind(reply) == commonest]
         reason = Counter(reply.failure for reply in alike).most_common(1)[0][0]
         example = next(reply for reply in alike if reply.failure == reason)
         others = f", and {count - 1} more failed the same way" if count > 1 else ""
+        for other_kind, _ in rarer:  # any of which may be the one that the user has to mend
+            other = next(reply for reply in failed if kind(reply) == other_kind)
+            others += f"; {self._who(other.client)} {other.failure}"
         return RoundFailed(
             f"{shortfall}{self._who(example.client).replace('c', 'C', 1)} {reason}{others}"
             + (f"\n\n{example.traceback}" if example.traceback else ""),

@@ -53,7 +53,9 @@ def table(tmp_path, monkeypatch):
     return path
 
 
-@pytest.mark.parametrize("name", ["tables/north.csv", "tables", "tables/*.csv", "tables/{client}.csv"])
+@pytest.mark.parametrize(
+    "name", ["tables/north.csv", "tables", "tables/*.csv", "tables/{client}.csv", "tables/**/*.csv"]
+)
 @pytest.mark.parametrize("by_site", [False, True])
 def test_changed_data_is_a_changed_run(tmp_path, table, name, by_site):
     options = {"clients": {"north": {"files": [name]}, "south": {}}} if by_site else {"data": name}
@@ -85,6 +87,18 @@ def test_a_file_that_the_run_has_made_is_never_taken_for_its_data(tmp_path, tabl
     table.write_text("weight\n81\n")
     with pytest.raises(UsageError, match="the data has changed: tables"):
         run("out", rounds=4, data="tables")
+
+
+def test_data_beside_a_cache_that_the_run_makes_is_still_compared(tmp_path, table):
+    options = {"data": "tables", "log": "tables/cache"}
+    run("out", **options)
+    (tmp_path / "tables/another").write_text("written just before a kill\n")
+    assert len(run("out", rounds=3, **options).metrics) == 3
+    table.write_text("weight\n81\n")
+    with pytest.raises(UsageError, match="the data has changed: tables"):
+        run("out", rounds=4, **options)
+    run("out", rounds=4, force=True, **options)
+    assert len(run("out", rounds=5, **options).metrics) == 5
 
 
 def test_fewer_rounds_than_are_committed_cannot_be_forced(tmp_path):

@@ -1,7 +1,8 @@
 """The files and folders that a run's settings and sites name. If one has changed, so has the run.
 
 A setting may just as well name something that the run writes, such as a log or a cache. Those show themselves by
-changing or appearing while the run is going, and are not compared from then on.
+changing or appearing while the run is going, and are not compared from then on. If a folder only gains files, as from
+a cache beside the data, those that it began with still are.
 """
 
 import glob
@@ -19,6 +20,7 @@ from covey.federated.journal import DATABASE, Journal
 from covey.protocol.states import JOURNAL
 
 DATA_FILES = "data files"  # their key in the journal
+FIRST_FILES = "first data files"  # the key of the files that each name began with, if the run has added others
 _MOST_FILES = 20_000  # of one folder or pattern; later ones in name order are not compared
 _MOST_BYTES = 256 << 20  # more than this under one name is compared by sizes and times, without being read
 _MOST_CHARACTERS = 4096
@@ -34,6 +36,7 @@ class DataFiles:
     def __init__(self, journal: Journal, values: Iterable[object], *, is_forced: bool) -> None:
         self._journal = journal
         self._run_folder = journal.folder.parent
+        self._first_files: dict[str, list[str]] = journal.recall(FIRST_FILES) or {}
         listings = {name: self._list(name) for name in sorted(set(_texts(values)))}
         self._listings = {name: listing for name, listing in listings.items() if listing}
         recorded = journal.recall(DATA_FILES)
@@ -61,8 +64,12 @@ class DataFiles:
         if not self._digests or (began < self._due and not at_once):
             return
         for name in list(self._digests):
-            if self._list(name) != self._listings[name]:
+            first, now = self._listings[name], self._list(name)
+            if not set(first) <= set(now):
                 self._digests[name] = None
+            elif first != now:
+                self._first_files[name] = [str(path) for path, _, _ in first]
+                self._journal.record(FIRST_FILES, self._first_files)
         self.record()
         self._digests = {name: digest for name, digest in self._digests.items() if digest}
         self._due = began + (time.monotonic() - began) * _PAUSE_FACTOR
@@ -73,7 +80,8 @@ class DataFiles:
     def _list(self, name: str) -> Listing:
         """Empty files are left out: they are marks and locks, and hold no data."""
         listing = []
-        for path in itertools.islice(self._files(name), _MOST_FILES):
+        paths = map(Path, self._first_files[name]) if name in self._first_files else self._files(name)
+        for path in itertools.islice(paths, _MOST_FILES):
             with suppress(OSError):
                 status = path.stat()
                 if path.is_file() and status.st_size:
@@ -83,13 +91,13 @@ class DataFiles:
     def _files(self, name: str) -> Iterator[Path]:
         pattern = os.path.expanduser(name)  # noqa: PTH111
         is_pattern = not os.path.lexists(pattern) and Path(_PLACEHOLDER.sub("", pattern).strip("*?")).name
-        matches = glob.iglob(_PLACEHOLDER.sub("*", pattern)) if is_pattern else [pattern]  # noqa: PTH207
+        matches = glob.iglob(_PLACEHOLDER.sub("*", pattern), recursive=True) if is_pattern else [pattern]  # noqa: PTH207
         for match in sorted(itertools.islice(matches, _MOST_FILES)):
             path = Path(match).resolve()
             if path.is_relative_to(self._run_folder.resolve()) or Path.cwd().is_relative_to(path):
                 continue  # a folder such as "." or "/tmp" holds far more than the run's data
-            yield path
-            yield from _walk(path)
+            yield Path(match)
+            yield from _walk(Path(match))
 
 
 def _walk(top: Path) -> Iterator[Path]:

@@ -14,6 +14,7 @@ from covey.core.errors import UsageError
 from covey.federated import Collect, FedAvg, FedBuff, Result, RoundFailed
 from covey.federated.hidden_state import bytecode
 from covey.federated.hidden_state.fingerprints import fingerprint
+from covey.federated.hidden_state.watch import VariableWatch
 from tests.federated import stored_finished_app
 from tests.federated.apps import run_server
 
@@ -246,7 +247,96 @@ def not_deterministic(run, train):
     return {"w": noisy}
 
 
+def results_in_comprehensions(run, train):
+    state = run.state(model=zeros())
+    for round in run.rounds(ROUNDS):
+        state.model = run.gather(train.bind(state.model)).value
+        if round % 3 == 0:
+            scores = run.gather(train.bind(state.model)).value
+            run.log(**{name: scores[name].sum() for name in state.model}, top=max(scores[name][0] for name in scores))
+        crash_point(run, round)
+    return state.model
+
+
+def momentum_in_a_comprehension(run, train):
+    state, momentum = run.state(model=zeros()), zeros()
+    for round in run.rounds(ROUNDS):
+        mean = run.gather(train.bind(state.model)).value
+        momentum = {name: 0.9 * momentum[name] + mean[name] for name in mean}
+        state.model = {name: momentum[name] / 2 for name in mean}
+        crash_point(run, round)
+    return state.model
+
+
+class EarlyStopping:
+    def __init__(self, patience):
+        self.patience, self.best, self.waited = patience, np.inf, 0
+
+    def step(self, loss):
+        self.waited = 0 if loss < self.best - 1e-4 else self.waited + 1
+        self.best = min(self.best, loss)
+        return self.waited >= self.patience
+
+
+def stopper_outside(run, train):
+    stopper = EarlyStopping(patience=4)
+
+    def on_round(round, model, metrics):
+        crash_point(run, round)
+        return stopper.step(float(model["w"][0]))
+
+    return FedAvg().fit(run, train, zeros(), rounds=ROUNDS, on_round=on_round)
+
+
+def losses_that_stop_the_run(run, train):
+    state, losses = run.state(model=zeros()), []
+    for round in run.rounds(ROUNDS):
+        state.model = run.gather(train.bind(state.model)).value
+        crash_point(run, round)
+        losses.append(float(state.model["w"][0]))
+        if len(losses) > 4 and losses[-1] > min(losses[:-4]):
+            break
+    return state.model
+
+
+def best_in_a_dict(run, train):
+    state, best = run.state(model=zeros()), {"distance": np.inf}
+    for round in run.rounds(ROUNDS):
+        state.model = run.gather(train.bind(state.model)).value
+        if (distance := abs(round - 2)) < best["distance"]:
+            best["distance"] = distance
+            np.save(run.out / "best.npy", state.model["w"])
+        crash_point(run, round)
+    return state.model
+
+
+class Meter:
+    def __init__(self):
+        self.total, self.count = 0.0, 0
+
+    def add(self, number):
+        self.total, self.count = self.total + number, self.count + 1
+
+    def mean(self):
+        return self.total / self.count if self.count > 0 else 0.0
+
+
+def scores_that_are_only_printed(run, train):
+    state, meter, scores, printed = run.state(model=zeros()), Meter(), [], 0.0
+    for round in run.rounds(ROUNDS):
+        state.model = run.gather(train.bind(state.model)).value
+        scores.append(float(state.model["w"][0]))
+        meter.add(scores[-1])
+        if len(scores) > 1 and time.time() - printed > 10:
+            print(scores[-1] - scores[-2], meter.mean())
+            printed = time.time()
+        crash_point(run, round)
+    return state.model
+
+
 RESTORED = [
+    results_in_comprehensions,
+    scores_that_are_only_printed,
     model_outside,
     head_outside,
     streamed_model_outside,
@@ -255,6 +345,10 @@ RESTORED = [
     harmless_variables,
 ]
 REFUSED = {
+    momentum_in_a_comprehension: "momentum",
+    stopper_outside: "stopper",
+    losses_that_stop_the_run: "losses",
+    best_in_a_dict: "best",
     momentum_outside: "momentum",
     optimizer_outside: "optimizer",
     rate_outside: "rate",
@@ -367,6 +461,58 @@ def test_a_torch_model_for_scoring_is_no_hidden_state_but_an_optimizer_is(tmp_pa
             resumed(server, out)
     else:
         assert resumed(server, out).metrics == run_server(server, train, out=tmp_path / "whole").metrics
+
+
+@pytest.mark.services
+@pytest.mark.parametrize("scores_first", [False, True])
+@pytest.mark.parametrize("looks_every", [1, 4])
+def test_a_torch_model_that_scores_now_and_then_never_stands_in_the_way(
+    tmp_path, monkeypatch, scores_first, looks_every
+):
+    import torch
+
+    from covey.federated import get_weights, set_weights
+
+    def server(run, train):
+        net = torch.nn.Linear(3, 2)
+        state = run.state(model={name: np.zeros_like(array) for name, array in get_weights(net).items()})
+        for round in run.rounds(9):
+            before, state.model = state.model, run.gather(train.bind(state.model)).value
+            if round % 3 == 0:
+                set_weights(net, before if scores_first else state.model)
+                run.log(score=net(torch.ones(3)).sum().item())
+            crash_point(run, round)
+        return state.model
+
+    def end_round(self, is_recorded, real=VariableWatch.end_round):
+        self._due = np.inf if (self._rounds + 1) % looks_every else 0  # as the clock has it in a quick loop
+        real(self, is_recorded)
+
+    monkeypatch.setattr(VariableWatch, "end_round", end_round)
+    out = crashed(server, tmp_path, 5)
+    for round in (7, 8):
+        (tmp_path / f"crash-in-{round}").touch()
+        with pytest.raises(Crash):
+            resumed(server, out)
+    assert resumed(server, out).metrics == run_server(server, train, out=tmp_path / "whole").metrics
+
+
+@pytest.mark.services
+def test_a_torch_schedule_is_hidden_state(tmp_path):
+    import torch
+
+    def server(run, train):
+        state = run.state(model=zeros())
+        schedule = torch.optim.lr_scheduler.ExponentialLR(torch.optim.SGD([torch.zeros(1)], lr=1), 0.9)
+        for round in run.rounds(ROUNDS):
+            state.model = {"w": schedule.get_last_lr()[0] * run.gather(train.bind(state.model)).value["w"]}
+            schedule.optimizer.step()
+            schedule.step()
+            crash_point(run, round)
+        return state.model
+
+    with pytest.raises(UsageError, match="have changed schedule"):
+        resumed(server, crashed(server, tmp_path))
 
 
 def test_liveness_tells_a_carried_variable_from_an_overwritten_one():

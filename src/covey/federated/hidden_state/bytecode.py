@@ -1,6 +1,7 @@
 """What a function does with its variables, read from its bytecode."""
 
 import dis
+import itertools
 import re
 from collections.abc import Iterator
 from functools import lru_cache
@@ -10,6 +11,7 @@ from typing import NamedTuple
 _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 _NEVER_GO_ON = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
 _DECISIONS = ("COMPARE_OP", "POP_JUMP", "TO_BOOL")
+_ORDERINGS = ("<", "<=", ">", ">=")
 
 
 class Liveness(NamedTuple):
@@ -48,9 +50,12 @@ def liveness(code: CodeType, offset: int) -> Liveness:
                 pending += [] if first else successors[at]
         return False
 
-    shared = frozenset((*code.co_cellvars, *code.co_freevars))  # another function may read these at any time
-    in_round = shared | {name for name in code.co_varnames if is_read(name, [head + 1])}
-    return Liveness(in_round, in_round | {name for name in code.co_varnames if is_read(name, successors[head])})
+    # An inner `def` may read a variable at any time. A comprehension or a lambda reads it where it stands.
+    inner = [one for one in code.co_consts if isinstance(one, CodeType) and one.co_name.isidentifier()]
+    shared = frozenset(name for one in (code, *inner) for name in one.co_freevars)
+    names = {*code.co_varnames, *code.co_cellvars}
+    in_round = shared | {name for name in names if is_read(name, [head + 1])}
+    return Liveness(in_round, in_round | {name for name in names if is_read(name, successors[head])})
 
 
 @lru_cache(maxsize=256)
@@ -76,6 +81,38 @@ def deciding(code: CodeType) -> frozenset[str]:
 
 
 @lru_cache(maxsize=256)
+def compared(code: CodeType) -> frozenset[str]:
+    """The variables whose contents a function ranks, as in `losses[-1] > min(losses)` or `loss < best["loss"]`."""
+    return frozenset(name for step in _ranked(code) for _, name in _accesses(step))
+
+
+@lru_cache(maxsize=256)
+def compares_own_attribute(methods: tuple[CodeType, ...]) -> bool:
+    """Whether a class ranks an attribute that it also updates, as one for early stopping does with its best score."""
+    steps = (step for code in methods if code.co_name != "__init__" for step in dis.get_instructions(code))
+    updated = {step.argval for step in steps if step.opname == "STORE_ATTR"}
+    return any(step.opname == "LOAD_ATTR" and step.argval in updated for code in methods for step in _ranked(code))
+
+
+def _ranked(code: CodeType) -> Iterator[dis.Instruction]:
+    """The operands of each `<` and `>`. A test for emptiness, by `len` or against 0, ranks nothing."""
+    steps = list(dis.get_instructions(code))
+    for at, step in enumerate(steps):
+        if step.opname == "COMPARE_OP" and step.argval in _ORDERINGS and steps[at - 1].argrepr != "0":
+            for operand, before in itertools.pairwise(reversed(steps[:at])):
+                if not _is_within(operand.positions, step.positions):
+                    break
+                if before.argval != "len":
+                    yield operand
+
+
+def _is_within(inner: dis.Positions | None, outer: dis.Positions | None) -> bool:
+    if not (inner and outer) or None in (*inner, *outer):
+        return False
+    return (inner.lineno, inner.col_offset) >= (outer.lineno, outer.col_offset)
+
+
+@lru_cache(maxsize=256)
 def names_in(code: CodeType) -> frozenset[str]:
     """The globals and attributes that a function names, with the functions defined inside it."""
     return frozenset(name for one in _nested(code) for name in one.co_names)
@@ -90,6 +127,6 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 def _accesses(instruction: dis.Instruction) -> Iterator[tuple[str, str]]:
     """Each verb with its variable. From Python 3.13 on, one instruction may have two."""
-    if re.search("FAST|DEREF|GLOBAL", instruction.opname) and instruction.opname != "LOAD_FAST_AND_CLEAR":
+    if re.search("FAST|DEREF|GLOBAL|CLOSURE", instruction.opname) and instruction.opname != "LOAD_FAST_AND_CLEAR":
         names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
         yield from zip(re.findall("LOAD|STORE|DELETE", instruction.opname), names, strict=False)

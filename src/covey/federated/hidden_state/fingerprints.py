@@ -100,6 +100,18 @@ def is_users(filename: str | None) -> bool:
     return not (filename and (is_ours(filename) or filename.startswith(_INSTALLED)))
 
 
+def is_model(thing: object) -> bool:
+    """Whether this is a framework's object that holds arrays, and is no array or optimiser itself."""
+    kind: type = type(thing)
+    return _is_frameworks(kind) and not (hasattr(kind, "__array__") or is_optimizer(kind))
+
+
+@cache
+def is_optimizer(kind: type) -> bool:
+    """Whether this is one of torch's optimisers or schedules, which keep their rates and counts as plain numbers."""
+    return any(str(base.__module__).startswith("torch.optim.") for base in kind.__mro__)
+
+
 def _members(thing: Any) -> tuple[list[object], bool]:
     """What an object holds, and whether the scalars among that count."""
     kind: Any = type(thing)
@@ -122,7 +134,7 @@ def _members(thing: Any) -> tuple[list[object], bool]:
     if kind is type and _is_plain(thing):
         return [value for name, value in vars(thing).items() if not name.startswith("__")], True
     if _is_frameworks(kind):
-        return _attributes(thing), False
+        return _attributes(thing), is_optimizer(kind)
     return ([*_attributes(thing), kind], True) if _is_plain(kind) else ([], False)
 
 

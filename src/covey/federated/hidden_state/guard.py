@@ -67,6 +67,7 @@ class HiddenStateGuard:
         """Refuse to go on, unless the round has brought back all the variables that matter."""
         replay, self._replay = self._replay, None
         assert replay
+        self._watch.end_replay()
         self._judge(self._lost(), Replay(replay.has_same_first_call, replay.has_same_calls and has_same_end))
 
     def begin_round(self) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from covey.core.tracebacks import is_ours
 from covey.federated.hidden_state import bytecode
-from covey.federated.hidden_state.fingerprints import is_users
+from covey.federated.hidden_state.fingerprints import is_optimizer, is_users
 
 
 class Variable(NamedTuple):
@@ -42,7 +42,7 @@ def variables_of(frame: FrameType, head: int) -> dict[str, Variable]:
     if is_apps:
         found = dict(_globals(code, frame.f_globals)) | found
     else:  # a strategy's loop, in which only the functions and objects that the app has given it can keep anything
-        found = {name: Variable(value, True, False, False) for name, (value, *_) in found.items() if _is_given(value)}
+        found = {name: _held(value) for name, (value, *_) in found.items() if _is_given(value)}
     pending, seen = [variable.value for variable in found.values()], set[int]()
     while pending:
         for function in _functions(pending.pop()):
@@ -56,7 +56,20 @@ def variables_of(frame: FrameType, head: int) -> dict[str, Variable]:
 
 
 def _variable(code: CodeType, name: str, value: object, is_read_in_round: bool = True) -> Variable:
-    return Variable(value, is_read_in_round, name in bytecode.assigned(code), name in bytecode.deciding(code))
+    has_contents = not (value is None or issubclass(type(value), int | float | np.generic))
+    decides = name in bytecode.deciding(code) or (has_contents and name in bytecode.compared(code))
+    return Variable(value, is_read_in_round, name in bytecode.assigned(code), decides or _decides_itself(value))
+
+
+def _held(value: object) -> Variable:
+    """A variable that is not the app's own, though its value is."""
+    return Variable(value, True, False, _decides_itself(value))
+
+
+def _decides_itself(value: object) -> bool:
+    """Whether an object goes by its own past, as a schedule and a rule for early stopping do."""
+    methods = tuple(one.__code__ for one in _functions(value) if is_users(one.__code__.co_filename))
+    return is_optimizer(type(value)) or bytecode.compares_own_attribute(methods)
 
 
 def _locals(frame: FrameType) -> dict[str, Any]:

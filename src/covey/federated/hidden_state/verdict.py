@@ -12,7 +12,7 @@ class Kind(StrEnum):
     MIRROR = "mirror"  # a framework's model that only ever has the state's weights loaded into it
     GENERATOR = "generator"
     SCALARS = "scalars"
-    LOG = "log"  # a growing list of numbers and text, which no task is given
+    LOG = "log"  # a growing list of numbers and text, which no task is given and no branch goes by
 
 
 class Change(NamedTuple):

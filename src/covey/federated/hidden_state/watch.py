@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from covey.core.values import Value
-from covey.federated.hidden_state.fingerprints import Fingerprint, fingerprint
+from covey.federated.hidden_state.fingerprints import Fingerprint, fingerprint, is_model
 from covey.federated.hidden_state.variables import Variable, loop_frame, variables_of
 from covey.federated.hidden_state.verdict import Change, Kind
 from covey.federated.state import States
@@ -29,6 +29,9 @@ class VariableWatch:
         self._initial = {name: prints[name] for name, one in variables.items() if _may_change(one, prints[name])}
         self._latest = dict(self._initial)
         self._identities = {name: id(variables[name].value) for name in self._initial}
+        self._models = {name for name in self._initial if is_model(variables[name].value)}
+        self._unseen: set[str] = set()  # those that were not looked at when the last round ended
+        self._arrays_in_state = self._state_arrays() if self._models else set()  # at the last look at a model
         self._given_to_tasks: set[int] = set()
         self._rounds, self._due = 0, 0.0
         self.changes: dict[str, Change] = {}
@@ -64,13 +67,24 @@ class VariableWatch:
         self._rounds += 1
         self.moving = {name for name, count in self._counts.items() if count > 1}
         is_due = self._rounds <= _FIRST_ROUNDS or began >= self._due
-        if is_due or is_recorded:
+        names = self._initial.keys() & (self._initial if is_due else self.changes if is_recorded else {}).keys()
+        if names:
             variables, held = self._variables(), self._states.held()
-            for name in self._initial.keys() & variables.keys() & (self._initial if is_due else self.changes).keys():
+            for name in names & variables.keys():
                 self._look_at(name, variables[name], held)
+        if names & self._models:
+            self._arrays_in_state = self._state_arrays()
+        self._unseen = self._initial.keys() - names
         if is_due:
             self._due = began + (time.monotonic() - began) * _PAUSE_FACTOR
         self._given_to_tasks.clear()
+
+    def end_replay(self) -> None:
+        """A round has been played without a look at its end."""
+        self._unseen = set(self._initial)
+
+    def _state_arrays(self) -> set[int]:
+        return set(fingerprint(self._states.values()).arrays)
 
     def _variables(self) -> dict[str, Variable]:
         frame = loop_frame()
@@ -99,11 +113,17 @@ class VariableWatch:
         new_arrays = {digest: size for digest, size in now.arrays.items() if digest not in before.arrays}
         if new_arrays:
             is_loaded_into = id(variable.value) == self._identities[name] and not now.length
-            in_state = fingerprint(self._states.values()).arrays if is_loaded_into else {}
+            in_state = self._state_arrays() if is_loaded_into else set()
+            if is_loaded_into and name in self._models:
+                if name in self._unseen:  # the state that it may have been given is gone; its next change will tell
+                    return Kind.MIRROR
+                in_state |= self._arrays_in_state  # it may score the model that a round starts from
             mirrored = sum(size for digest, size in new_arrays.items() if digest in in_state)
             return Kind.MIRROR if mirrored >= _MIRRORED_SHARE * sum(new_arrays.values()) else Kind.ARRAYS
-        if now.length > before.length:
-            return Kind.ARRAYS if id(variable.value) in self._given_to_tasks else Kind.LOG
+        if now.length > before.length and id(variable.value) in self._given_to_tasks:
+            return Kind.ARRAYS
+        if now.length > before.length and not variable.decides:
+            return Kind.LOG
         return Kind.GENERATOR if now.has_generator else Kind.SCALARS
 
 

@@ -37,6 +37,12 @@ def test_hyperparameters_and_a_job_files_numbers_reach_the_script_as_typed(covey
     assert values == typed | {"lr": 0.001, "drop": 0.1, "n": 3}
 
 
+def test_a_number_with_a_last_zero_stays_a_number_unless_it_is_a_version():
+    typed = {"gamma": "2.50", "scale": "1.20", "lr": "0.10", "python": "3.10", "numpy_version": "1.20"}
+    fields = hyperparameter_fields({name: guess(text, SpeltFloat) for name, text in typed.items()})
+    assert json.loads(json.dumps(fields["hyperparameters"])) == typed | {"gamma": 2.5, "scale": 1.2, "lr": 0.1}
+
+
 @given(st.tuples(st.integers(0, 999), st.text("0159", max_size=4), st.sampled_from(["", "e3", "E-05", "e999"])))
 def test_any_number_keeps_its_spelling(parts):
     text = f"{parts[0]}{'.' * bool(parts[1])}{parts[1]}{parts[2]}"

@@ -22,7 +22,8 @@ from covey.runtimes.conventions.sagemaker import argument_for
 Place: TypeAlias = str | os.PathLike[str]
 Duration: TypeAlias = float | str | timedelta
 
-_VERSION = re.compile(r"[1-9]\d*\.[1-9]\d*0")  # 3.10, which would be 3.1 even in the JSON of SM_HPS
+# A NAME=VALUE that is text, because as a number in the JSON of SM_HPS, version 3.10 would be read as 3.1.
+_VERSION = re.compile(r".*=[1-9]\d*\.10|.*version.*=\d+\.\d+0", re.IGNORECASE)
 _PARTS = {
     **{name: part for part in Part for name in (part.value, f"{part}s")},
     "chief": Part.PRIMARY,
@@ -111,7 +112,7 @@ def hyperparameter_fields(given: Mapping[str, Any]) -> dict[str, Any]:
     """A spec's `hyperparameters`, and the `spellings` of those with a number that Python would write another way."""
     values, spellings = dict(given), {}
     for name, value in given.items():
-        if isinstance(value, SpeltFloat) and (_VERSION.fullmatch(str(value)) or _overflows(value)):
+        if isinstance(value, SpeltFloat) and (_VERSION.fullmatch(f"{name}={value}") or _overflows(value)):
             values[name] = str(value)
         elif not is_too_deep({name: value}):
             with suppress(TypeError, ValueError):  # the spec names what is not JSON

@@ -129,6 +129,11 @@ def test_a_federated_runs_sub_folders_are_pulled_and_checked(site, tmp_path):
     (site.home / "jobs" / id / "run/a/b/two").write_text("twO")
     assert "were not fetched: a/b/two." in site("pull", id, "--out", tmp_path / "out", status=1).stderr
     assert {name: text for name, text in texts(tmp_path / "out").items() if "/" in name} == {"a/b/one": "one"}
+    viewer = site.token("viewer")
+    seen = [output["name"] for output in site.api("GET", f"/v1/jobs/{id}/outputs", token=viewer)]
+    assert ("report.html" in seen, "a/b/one" in seen) == (True, False)
+    with pytest.raises(Rejected, match="need the role submitter"):
+        site.api("GET", f"/v1/jobs/{id}/outputs/a/b/one", token=viewer)
     for name in ("journal/journal.db", "a/link/journal.db"):
         with pytest.raises(Rejected, match="has no output"):
             site.api("GET", f"/v1/jobs/{id}/outputs/{name}")

@@ -79,5 +79,6 @@ def _is_recorded(visit: Visit, job: Job) -> bool:
 
 
 def _may_see(visit: Visit, job: Job, name: str) -> bool:
-    is_private = not isinstance(job.spec, FederatedSpec) and is_working_file(name)
+    """A server function starts in the run's folder, so the sub-folders there may hold data that it has fetched."""
+    is_private = "/" in name if isinstance(job.spec, FederatedSpec) else is_working_file(name)
     return visit.caller.role is not Role.VIEWER or not is_private

@@ -97,6 +97,14 @@ def test_the_outputs_of_every_sagemaker_host_are_kept(here, tmp_path, to_url):
     }
 
 
+@pytest.mark.services
+def test_a_job_does_not_succeed_without_the_outputs_of_a_worker_that_has_finished(here):
+    code = "primary or Path(os.environ['SM_OUTPUT_DATA_DIR'], 'large').write_bytes(bytes(2 << 20))"
+    job = here.submit(code, replicas=2, grace=60)
+    assert here.end(job) == "failed"
+    assert job.reason.startswith("worker-0 has finished, but its outputs could not be saved")
+
+
 def test_a_pull_names_the_damaged_and_the_missing_and_fetches_the_rest(here, tmp_path):
     job = here.submit("for name in ('flipped', 'cut', 'gone', 'whole'): (model / name).write_text(name)")
     job.wait(quiet=True)

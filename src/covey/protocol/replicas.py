@@ -66,6 +66,7 @@ class Exit(BaseModel):
     age: Seconds = Field(default=0, description="How long ago it exited: its outputs are delivered first.")
     peak_memory: Offset = 0
     is_final: bool = Field(default=False, description="This is how the whole job has ended.")
+    is_unsaved: bool = Field(default=False, description="It has finished, but its outputs could not be saved.")
 
 
 class Member(Address):

@@ -171,7 +171,7 @@ class Gang:
     def _note_end(self, rank: int, exit: Exit, now: float) -> None:
         replica = self.replicas[rank]
         replica.phase, replica.cause, replica.detail = Phase.ENDED, exit.cause, exit.detail
-        replica.exited, replica.reported = now - exit.age, now
+        replica.exited, replica.reported, replica.is_unsaved = now - exit.age, now, exit.is_unsaved
         replica.peak_memory = max(replica.peak_memory, exit.peak_memory)
         self.note("replica_ended", self._tell(rank))
 
@@ -243,6 +243,9 @@ class Gang:
     def _finish(self) -> None:
         if not (verdict := self.progress.verdict) or self._ranks(*LIVE) or self.is_held:
             return
+        unsaved = [rank for rank, replica in enumerate(self.replicas) if replica.is_unsaved]
+        if unsaved and verdict.state is State.SUCCEEDED:
+            verdict = Verdict(state=State.FAILED, reason=self._tell(unsaved[0]))
         self.state, self._by, self.progress.verdict = verdict.state, verdict.by, None
         self.reason = self._tell(self._first_to_fail()) if verdict.blames_first else verdict.reason
         for replica in self.replicas:

@@ -36,6 +36,7 @@ class Replica(BaseModel):
     shaken: bool = False  # a peer was lost while it ran, so its next failure may not be its own
     cause: Cause | None = None
     detail: str = ""
+    is_unsaved: bool = False  # it has finished, but its outputs could not be saved
     exited: float = 0
     reported: float = 0
     peak_memory: int = 0

@@ -59,7 +59,7 @@ class Replica:
 
     def live(self, forerunners: Sequence[threading.Thread]) -> None:
         """`forerunners` were given up for lost, and may still hold the GPUs that this one has been given."""
-        exited, peak, is_final = None, 0, False
+        exited, peak, is_final, is_unsaved = None, 0, False, False
         try:
             with ExitStack() as stack:
                 send = partial(stack.enter_context(self._errands(self.disowned)).call, "POST", "log")
@@ -86,7 +86,7 @@ class Replica:
                     cause, detail = self._halted_as
                 trouble = self._files.deliver(seat, cause, self._copier, self.disowned)
                 if trouble and cause is Cause.FINISHED:
-                    cause, detail = Cause.SETUP, f"has finished, but {trouble}"
+                    cause, detail, is_unsaved = Cause.SETUP, f"has finished, but {trouble}", True
         except Exception as error:
             if not isinstance(error, CoveyError | OSError):
                 logger.exception("replica %s", self.order.id)
@@ -99,6 +99,7 @@ class Replica:
             age=age,
             peak_memory=peak,
             is_final=is_final,
+            is_unsaved=is_unsaved,
         )
         logger.info("replica %s %s", self.order.id, exit.detail.partition("\n")[0].removesuffix(":"))
         with suppress(CoveyError), self._errands(self.disowned) as errands:

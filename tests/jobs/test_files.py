@@ -161,6 +161,7 @@ def test_another_jobs_out_url_is_refused_unless_it_is_resumed(here, tmp_path):
     second = here.submit(code, out=url, retries=99)
     assert (here.end(second), here.starts(second)) == ("failed", [])
     assert f"holds the files of job {first.id}; go on from them with --resume" in second.reason
+    assert f"are job {first.id}'s" in here.cluster("pull", second.id, "--out", tmp_path / "copy", status=1).stderr
     assert here.end(here.submit(code, out=url, resume=True)) == "succeeded"
     assert texts(tmp_path / "out") == {"checkpoints/count": "ii", "work/count": "ii"}
 

@@ -92,6 +92,8 @@ class _Pull:
 
     def from_url(self, url: str) -> None:
         """Fetch what the job's `out` URL has besides."""
+        if (owner := url_outputs.owner_of(url)) not in (None, self._id):
+            raise CoveyError(f"the files in {url} are job {owner}'s, not job {self._id}'s; use: covey pull {owner}")
         names = sorted(url_outputs.listing(url, self._id, KEPT_FOLDERS).keys() - set(self.names))
         if names:
             self._claim()

@@ -46,6 +46,12 @@ def claim(url: str, job: str, resumes: bool, has_run: bool) -> str | None:
         return None
 
 
+def owner_of(url: str) -> str | None:
+    """The job that has last claimed the folder, if any has."""
+    with remote.opened(url) as folder:
+        return _owner(folder)
+
+
 def listing(url: str, job: str, folders: Sequence[str]) -> dict[str, Fields]:
     """The files that came from these folders, and those that this job has saved and that have gone missing."""
     with remote.opened(url) as folder:

@@ -241,6 +241,8 @@ def test_a_script_starts_in_its_source_and_other_peoples_files_are_left_alone(co
     assert covey("submit", "tools/train.py", "--source", "project").stderr == "found\n"
     covey.write("mine/data/rows.csv", "1")
     assert "holds another run" in covey("submit", "project/common.py", "--out", "mine", status=2).stderr
+    covey.write("earlier/work/model.pt", "1")
+    assert "holds another run" in covey("submit", "project/common.py", "--out", "earlier", status=2).stderr
 
 
 @pytest.mark.services

@@ -20,7 +20,7 @@ from covey.protocol import packing, pulling
 from covey.protocol.configs import config_files
 from covey.protocol.reading import explained, refuse_unknown
 from covey.protocol.specs import Container, CustomSpec
-from covey.protocol.states import NEVER_FITS, EngineName
+from covey.protocol.states import KEPT_FOLDERS, NEVER_FITS, EngineName
 from covey.runtimes import requirements as needs
 from covey.runtimes.choice import check_holds, choose
 from covey.runtimes.registry import command_of
@@ -211,11 +211,11 @@ def choose_out(given: dict[str, Any], name: str, *, is_here: bool) -> Path | str
         out = places.expanded(place) if place else runs.default_out(name, resume=True)
         if not is_here:
             pulling.check_out(out, None)
-        elif pulling.holds_a_run(out) and not resume:
+        elif pulling.holds_a_run(out, KEPT_FOLDERS) and not resume:
             raise UsageError(
                 f"{out} holds another run; go on from its checkpoints with --resume, or choose another --out"
             )
-        elif resume and not pulling.holds_a_run(out):
+        elif resume and not pulling.holds_a_run(out, KEPT_FOLDERS):
             say(f"{out} holds nothing to go on from, so the job starts afresh")
         out.mkdir(parents=True, exist_ok=True)
     return out

@@ -131,7 +131,8 @@ def test_a_federated_runs_sub_folders_are_pulled_and_checked(site, tmp_path):
         "    (run.out / 'a/link').symlink_to('../journal')\n"
         "    for name in ('one', 'two'): (run.out / 'a/b' / name).write_text(name)\n"
     )
-    site.start_node("federated")
+    if "federated" not in site.nodes:
+        site.start_node("federated")
     site("wait", id := site.submit(app, "--clients=1"))
     wait_until((site.home / "jobs" / id / "files/indexed").exists)
     (site.home / "jobs" / id / "run/a/b/two").write_text("twO")
@@ -219,6 +220,20 @@ def test_a_config_goes_with_its_script_and_a_failure_names_a_file_that_did_not(h
     job = ScriptJob(tmp_path / "train.py").submit()
     assert (here.end(job), job.logs().startswith("epochs: 3\n")) == ("failed", True)
     assert job.reason.splitlines()[-1].startswith("rows.csv was not sent with the job")
+
+
+@pytest.mark.parametrize("call", ["read(None)", "run.gather(read.bind())"])
+def test_a_federated_apps_failure_names_a_file_that_was_not_sent(site, tmp_path, call):
+    (tmp_path / "labels.json").write_text("[]")
+    (tmp_path / "config.yaml").write_text("")
+    (tmp_path / "app.py").write_text(
+        "from pathlib import Path\nfrom covey.federated import App\napp = App()\n@app.task\ndef read(client):\n"
+        "    for name in ('config.yaml', 'labels.json'): Path(__file__).with_name(name).read_text()\n"
+        f"@app.server\ndef main(run):\n    {call}\n"
+    )
+    if "federated" not in site.nodes:
+        site.start_node("federated")
+    assert "were not sent: labels.json. " in site("run", tmp_path / "app.py", "--clients=1", status=1).stderr
 
 
 @pytest.mark.services

@@ -12,13 +12,13 @@ from covey.cli.reporting import goes_on, reported
 from covey.cli.tracking.feeds import Trackers
 from covey.core import files, runs
 from covey.core.blobs import digest_of
-from covey.core.errors import CoveyError, UsageError, counted
+from covey.core.errors import CoveyError, UsageError, counted, sample
 from covey.core.sources import local_sources
-from covey.core.terminal import say
+from covey.core.terminal import printable, say
 from covey.federated.participation import LeftOut
 from covey.federated.source import AppFile
 from covey.protocol import bundle, following, packing, pulling, signing
-from covey.protocol.configs import config_files
+from covey.protocol.configs import config_files, named_files
 from covey.protocol.following import patiently
 from covey.protocol.link import Link, Rejected, linked
 from covey.protocol.runtimes import Runtime
@@ -46,7 +46,7 @@ def deploy(
         if out:
             pulling.check_out(out, earlier, folders=())
             request = {**request, "resume": {**request["resume"], "job": earlier}} if earlier else request
-        job = _submit(link, app, file, request, choose(runtime, server) if runtime else None, key)
+        job, sent = _submit(link, app, file, request, choose(runtime, server) if runtime else None, key)
         id, resumption = job["id"], job["resumption"]
         if "resume" in request and job["state"] == State.QUEUED:
             say(f"resuming job {resumption['jobs'][-1]}" if resumption else "there is no run to resume, so one starts")
@@ -65,6 +65,7 @@ def deploy(
         if job["state"] != State.SUCCEEDED:
             progress.say_left_out(left_out)
             _fetch_remains(link, job, out)
+            _say_unsent(job, file, sent)
             raise CoveyError(f"job {id} {following.state_and_reason(job)}")
         out = out or runs.claim_out(request["name"])
         pulling.pull(link, id, out)
@@ -95,10 +96,26 @@ def _fetch_remains(link: Link, job: Mapping[str, Any], out: Path | None) -> None
         say(str(error))
 
 
+def _say_unsent(job: Mapping[str, Any], file: AppFile, sent: list[Path]) -> None:
+    """If a job has missed a file, name those that its code names and that have stayed here.
+
+    We cannot tell which it has missed, since a node keeps an exception's message to itself.
+    """
+    reasons = [job["reason"] or "", *(client["reason"] for client in job["left_out"])]
+    if any(FileNotFoundError.__name__ in reason for reason in reasons):
+        root, sources = file.path.parent.resolve(), [path for path in sent if path.suffix == ".py"]
+        unsent = named_files(sources, root, job["spec"]["settings"].values()) - {path.resolve() for path in sent}
+        if names := sorted(str(path.relative_to(root)) for path in unsent):
+            say(
+                f"the app names files beside it that were not sent: {printable(sample(names))}. To send them, give "
+                "`covey run` the app's folder; that leaves out only secrets and what .gitignore names"
+            )
+
+
 def _submit(
     link: Link, given: Path, file: AppFile, request: Mapping[str, Any], runtime: Runtime | None, key: Path | None
-) -> Any:
-    """Return the job."""
+) -> tuple[Any, list[Path]]:
+    """Return the job, and the files that were sent with it."""
     needs = requirements.declared_in(file.path, file.source)  # a mistake in them is better heard of now
     if runtime:
         check_holds(runtime, needs)
@@ -116,7 +133,7 @@ def _submit(
         "spec": {**request["spec"], "bundle": code.model_dump(mode="json", exclude_none=True)},
     }
     try:
-        return patiently(lambda: link.call("POST", "/v1/jobs", submission))
+        return patiently(lambda: link.call("POST", "/v1/jobs", submission)), paths
     except Rejected as error:
         if error.status == 409 and "resume" in request:
             raise UsageError(str(error)) from None

@@ -36,16 +36,35 @@ def config_files(sources: Collection[Path], root: Path, words: Iterable[str] = (
     It says which it leaves out, since a script may pass over a missing one and go on with its defaults.
     """
     root = root.resolve()
-    texts = {text for source in sources for text in _texts_in(source)}
-    texts |= {part for word in words for part in (word, word.partition("=")[2])}
-    texts = {text for text in texts if 0 < len(text) < 1000 and text.isprintable() and not text.startswith("/")}
     chosen: set[Path] = set()
-    for path in sorted(set(_named(texts, {root, *(source.resolve().parent for source in sources)}, root))):
+    for path in sorted(named_files(sources, root, words)):
+        if not _is_config(path.relative_to(root)):
+            continue
         if objection := _objection(path, root, len(chosen)):
             say(f"{path.relative_to(root)} is not sent: {objection}")
         else:
             chosen.add(path)
     return chosen
+
+
+def named_files(sources: Collection[Path], root: Path, words: Iterable[str] = ()) -> set[Path]:
+    """The files below `root` that the sources or the words name.
+
+    A path may be joined from a folder's name and a file's. A folder such as `conf` is taken whole, as by Hydra.
+    """
+    root = root.resolve()
+    texts = {text for source in sources for text in _texts_in(source)}
+    texts |= {part for word in words for part in (word, word.partition("=")[2])}
+    texts = {text for text in texts if 0 < len(text) < 1000 and text.isprintable() and not text.startswith("/")}
+    bases = {root, *(source.resolve().parent for source in sources)}
+    folders = {Path(os.path.normpath(base / text)) for base in bases for text in texts}
+    # Unlike Path's methods, os.path's take a text that is too long to be a name.
+    folders = {folder for folder in folders if folder.is_relative_to(root) and os.path.isdir(folder)}  # noqa: PTH112
+    names = [text for text in texts if Path(text).suffix[1:].isalnum()]
+    found = {Path(os.path.normpath(folder / name)) for folder in (*bases, *folders) for name in names}
+    for folder in folders - {root}:
+        found.update(folder.rglob("*") if _FOLDER.fullmatch(folder.name) else ())
+    return {path for path in filter(os.path.isfile, found) if path.is_relative_to(root)}
 
 
 def _texts_in(source: Path) -> Iterator[str]:
@@ -57,20 +76,6 @@ def _texts_in(source: Path) -> Iterator[str]:
         for node in ast.walk(ast.parse(source.read_bytes())):
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
                 yield node.value.removeprefix("/")  # as in f"{here}/config.yaml"
-
-
-def _named(texts: Collection[str], bases: Collection[Path], root: Path) -> Iterator[Path]:
-    """A path may be joined from a folder's name and a file's. A folder such as `conf` is taken whole, as by Hydra."""
-    folders = {Path(os.path.normpath(base / text)) for base in bases for text in texts}
-    # Unlike Path's methods, os.path's take a text that is too long to be a name.
-    folders = {folder for folder in folders if folder.is_relative_to(root) and os.path.isdir(folder)}  # noqa: PTH112
-    names = [text for text in texts if text.lower().endswith((*_SUFFIXES, *_DATA_SUFFIXES))]
-    found = {Path(os.path.normpath(folder / name)) for folder in (*bases, *folders) for name in names}
-    for folder in folders - {root}:
-        found.update(folder.rglob("*") if _FOLDER.fullmatch(folder.name) else ())
-    for path in filter(os.path.isfile, found):
-        if path.is_relative_to(root) and _is_config(path.relative_to(root)):
-            yield path
 
 
 def _is_config(name: Path) -> bool:

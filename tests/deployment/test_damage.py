@@ -126,6 +126,37 @@ def test_a_job_whose_only_copy_of_the_app_is_damaged_fails_by_name_and_can_be_se
     assert cluster.finish(cluster.submit(APP, "--clients", 1)) == simulated(covey, "--clients", 1)
 
 
+@pytest.mark.parametrize("aggregate", ["Mean()", "Median()", "Collect()"])
+def test_a_result_that_is_damaged_while_it_waits_for_another_is_never_used(lasting_cluster, gates, aggregate):
+    cluster = lasting_cluster if lasting_cluster.nodes else lasting_cluster.start_nodes(2)
+    cluster.covey.write(
+        "app.py",
+        f"""
+        import pathlib, time
+        import numpy as np
+        from covey.federated import App, Collect, Mean, Median, Result
+        app = App()
+
+        @app.task
+        def ones(client):
+            while pathlib.Path({str(gates.folder)!r}, f"hold-1-{{client.index}}").exists():
+                time.sleep(0.01)
+            return Result(np.full(20_000, 1.0 + client.index))
+
+        @app.server
+        def main(run):
+            for _ in run.rounds(1):
+                run.gather(ones.bind(), aggregate={aggregate})
+        """,
+    )
+    gates.hold(1, 0)
+    id = cluster.submit("app.py", "--clients", 2)
+    wait_until(lambda: list(cluster.home.glob(f"jobs/{id}/run/journal/spools/*/1")), 60)
+    flip(*cluster.home.glob(f"jobs/{id}/run/journal/spools/*/1"))
+    gates.open()
+    assert "/1 is damaged" in cluster("wait", id, status=1).stdout
+
+
 def test_a_copy_of_a_running_node_is_refused_and_a_moved_one_gets_in(covey, cluster):
     flags = ("--accept", "custom")
     cluster.start_server().start_nodes(1, *flags)

@@ -2,14 +2,18 @@
 
 import os
 import shutil
+import time
 import weakref
 import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from covey.core import codec, files, values
+from covey.core import blobs, codec, files, values
 from covey.core.errors import Damaged
 from covey.core.values import Value
+
+SMALL_BYTES = 8 << 20
+_FRESH_SECONDS = 5.0
 
 
 class Spool:
@@ -44,6 +48,22 @@ class Spool:
 
     def keep(self) -> None:
         self._deletion.detach()
+
+
+def check(path: Path, digest: str | None) -> None:
+    """Call after an update has been used. Raises `DamagedBlob` if its file has changed since it arrived.
+
+    A large one that has only just been hashed and written is read from memory, and is not worth a second pass.
+    """
+    if digest:
+        status = path.stat()
+        if status.st_size <= SMALL_BYTES or time.time() - status.st_mtime > _FRESH_SECONDS:
+            blobs.verify(path, digest)
+
+
+def digest_if_small(path: Path, value: Value) -> str | None:
+    """For `check`, of a value that has just been `put` at this path."""
+    return codec.digest(value).hex() if path.stat().st_size <= SMALL_BYTES else None
 
 
 def put(folder: Path, name: str, value: Value) -> str:

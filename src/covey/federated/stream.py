@@ -117,6 +117,7 @@ class Stream(ABC):
         assert question.like
         path, terms = landing.path / reply.update, self._asker.terms(question, landing)
         value = codec.load(path)
+        spool.check(path, reply.digest)
         if number < self._count:
             then, now = (
                 Differences(question.like, find_origin(arguments, question.like) if question.wrapping.relative else {})
@@ -131,6 +132,7 @@ class Stream(ABC):
             path.unlink()  # it may be a link to the coordinator's copy
             with writing(landing.path):
                 spool.put(landing.path, reply.update, value)
+            return reply._replace(digest=spool.digest_if_small(path, value))
         return reply
 
     def _open(self, question: Question) -> Exchange:

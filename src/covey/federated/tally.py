@@ -20,7 +20,7 @@ from covey.federated.client import Result
 from covey.federated.fleet import Delivery, Exchange, Fleet, Reply
 from covey.federated.intake import OpenFleet
 from covey.federated.layout import Layout
-from covey.federated.spool import Spool
+from covey.federated.spool import Spool, check
 
 Aggregate: TypeAlias = Summation | Callable[[Mapping[int, Result]], Any]
 
@@ -84,7 +84,10 @@ class Tally:
         return {index: reply.version for index, reply in self.accepted.items() if reply.version}
 
     def value_of(self, reply: Reply) -> Value:
-        return self._spool.read(reply.update) if reply.update else None
+        if not reply.update:
+            return None
+        check(self._spool.path / reply.update, reply.digest)
+        return self._spool.read(reply.update)
 
     def gather(self, aggregate: Aggregate, deliveries: Generator[Delivery, None, None] | None = None) -> Gathered:
         fold = Fold(self._exchange, aggregate, self._memory.take) if isinstance(aggregate, Summation) else None
@@ -100,7 +103,9 @@ class Tally:
                 assert layout
                 value = self._finish(aggregate, fold, layout)
             else:
-                value = aggregate(Results(self.accepted, self._spool))
+                results = Results(self.accepted, self._spool)
+                value = aggregate(results)
+                results.check_files()
         except BaseException as error:
             self._fleet.forget(self.versions.values())
             if isinstance(error, TooFew):

@@ -7,7 +7,7 @@ from pathlib import Path
 from covey.core import codec
 from covey.federated.client import Result
 from covey.federated.fleet import Reply
-from covey.federated.spool import Spool
+from covey.federated.spool import Spool, check
 
 
 class Results(Mapping[int, Result]):
@@ -19,8 +19,17 @@ class Results(Mapping[int, Result]):
 
     def __getitem__(self, index: int) -> Result:
         reply = self.replies[index]
-        value = codec.load(path) if (path := self.file(index)) else None
+        value = None
+        if path := self.file(index):
+            value = codec.load(path)
+            check(path, reply.digest)
         return Result(value, reply.weight, dict(reply.metrics))
+
+    def check_files(self) -> None:
+        """For a caller that has read the files themselves. Raises `DamagedBlob`."""
+        for index, reply in self.replies.items():
+            if path := self.file(index):
+                check(path, reply.digest)
 
     def file(self, index: int) -> Path | None:
         """Where this client's value waits, encoded, unless it is None."""

@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 
 from covey.core import codec
+from covey.federated import spool
 from covey.federated.aggregate.accumulator import Accumulator, Allocate
 from covey.federated.aggregate.sums import Summation
 from covey.federated.fleet import Delivery, Exchange, Reply, Subtotal
@@ -67,6 +68,7 @@ class Fold:
     def _add(self, reply: Reply, target: Accumulator) -> None:
         path = self._terms.spool / str(reply.update)
         target.add(flatten(codec.view(path)), reply.weight)
+        spool.check(path, reply.digest)
         path.unlink()
 
     def _layout(self, reply: Reply) -> Layout:

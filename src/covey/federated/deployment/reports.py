@@ -1,12 +1,13 @@
 """From a report that has come from another machine to a reply that can be added up."""
 
+import hashlib
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from covey.core import codec
-from covey.core.blobs import Blobs
+from covey.core.blobs import Blobs, DamagedBlob
+from covey.core.values import Value
 from covey.federated import spool
 from covey.federated.client import Result
 from covey.federated.deployment import payloads
@@ -28,7 +29,7 @@ def read(exchange: Exchange, client: int, report: Mapping[str, Any], blobs: Blob
     terms, is_wrapped = exchange.terms, len(exchange.arguments) > 2
     inline, blob = ((report["value"] or {}).get(form) for form in ("inline", "blob"))
     try:
-        value = payloads.from_text(inline) if inline else codec.view(_stored(blobs, blob)) if blob else None
+        value = payloads.from_text(inline) if inline else _stored(blobs, blob) if blob else None
         match payloads.from_text(report["summary"] or ""):
             case {"weight": weight, "metrics": metrics}:
                 result = Result(value, weight, metrics)
@@ -49,13 +50,21 @@ def read(exchange: Exchange, client: int, report: Mapping[str, Any], blobs: Blob
     with writing(terms.spool):
         if update and (inline or vetted.value is not value):
             spool.put(terms.spool, update, vetted.value)
+            blob = spool.digest_if_small(terms.spool / update, vetted.value)
         elif update:
             terms.spool.mkdir(exist_ok=True)
             (terms.spool / update).hardlink_to(blobs.path(str(blob)))
-    return reply._replace(update=update)
+    return reply._replace(update=update, digest=blob)
 
 
-def _stored(blobs: Blobs, digest: str) -> Path:
-    """The coordinator has hashed the blob as it arrived. One that has waited since is hashed again."""
-    is_fresh = time.time() - blobs.path(digest).stat().st_mtime < _FRESH_SECONDS
-    return blobs.path(digest) if is_fresh else blobs.verified_path(digest)
+def _stored(blobs: Blobs, digest: str) -> Value:
+    """A small blob is checked in memory. A large one was hashed as it arrived, and is again if it has waited since."""
+    path = blobs.path(digest)
+    status = path.stat()
+    if status.st_size <= spool.SMALL_BYTES:
+        data = path.read_bytes()
+        if hashlib.sha256(data).hexdigest() != digest:
+            raise DamagedBlob(f"{path}, a client's result, is damaged")
+        return codec.decode(data)
+    is_fresh = time.time() - status.st_mtime < _FRESH_SECONDS
+    return codec.view(path if is_fresh else blobs.verified_path(digest))

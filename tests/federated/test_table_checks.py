@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from covey.core.errors import CoveyError, UsageError
 from covey.federated import App, Collect, Result, RoundFailed, Tables, read_table
 from covey.federated.secure.server import SecureExchange
-from covey.federated.tables import codes, scores, tables, units
+from covey.federated.tables import codes, scores, spelling, tables, units
 from covey.federated.tables.kinds import judge
 from covey.federated.vetting import Refused
 
@@ -113,6 +113,48 @@ def test_categories_are_used_and_no_rare_level_or_id_leaves_a_site(study, heard,
         assert warning in caplog.text
     later = read_table("north.csv", columns=schema["columns"])
     np.testing.assert_array_equal(later.fillna(EMPTY).to_numpy().T, list(first.values()))
+
+
+@pytest.mark.parametrize(
+    ("sites", "as_category", "as_target"),
+    [
+        ("m,f | male,female", True, True),
+        ("y,n,unknown | yes,no,unknown", True, True),
+        ("f | male,female", True, True),
+        ("pos.,neg. | positive,negative", True, True),
+        ("smoker,non-smoker | smoker,non smoker", True, True),
+        ("ja,nein | yes,no", True, False),
+        ("rot,blau,gelb | red,blue,yellow | red,blue,yellow", True, False),
+        ("a,o | ab,o", False, False),
+        ("a+,o+ | a-,o+", False, False),
+        ("i,iv | iii,iv", False, False),
+        ("1,-1 | 1,11,1.1", False, False),
+        ("north | northeast", False, False),
+        ("m,male | male", False, False),
+        ("oak,elm | ash,fir | yew,box", False, False),
+        ("oak,elm,yew | ash,fir", False, False),
+    ],
+)
+def test_other_spellings_are_told_from_other_levels(sites, as_category, as_target):
+    held = {str(site): levels.split(",") for site, levels in enumerate(sites.split(" | "))}
+    assert bool(spelling.objection("x", held)) == as_category
+    assert bool(spelling.objection("x", held, is_target=True)) == as_target
+
+
+@pytest.mark.parametrize("column", ["sex", "y"])
+def test_levels_or_classes_that_are_spelt_differently_stop_the_run(study, column):
+    frames = {"a": patients(0, **{column: ["M", "F"] * 30}), "b": patients(1, **{column: ["male", "female"] * 30})}
+    with pytest.raises(UsageError, match=f"'{column}' has 'f', 'm' at a, but 'female', 'male' at b.*unchecked="):
+        study(frames)
+    schema, _ = study(frames, unchecked=[column])
+    assert schema["categories"].get(column, schema["classes"]) == ["f", "female", "m", "male"]
+
+
+def test_numbers_that_are_none_of_another_sites_grades_are_not_lost(study):
+    frames = {"a": patients(0, kids=["0", "1", "2+"] * 20), "b": patients(1, kids=[0, 1, 2, 3] * 15)}
+    with pytest.raises(CoveyError, match=r"\(b\) has numbers in the column 'kids' that are none of the grades"):
+        study(frames)
+    assert study(frames, categories=["kids"])[0]["categories"] == {"kids": ["0", "1", "2", "2+", "3"]}
 
 
 def test_the_app_has_the_last_word_on_columns(study):

@@ -2,11 +2,11 @@
 
 import logging
 import re
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from covey.core.errors import UsageError, sample
+from covey.federated.tables import spelling
 from covey.federated.tables.cells import tidy
 from covey.federated.tables.errors import TableError
 from covey.federated.tables.grid import MAX_CELLS
@@ -73,7 +73,7 @@ def settle(surveys: Surveys, order: Order) -> dict[str, Any]:
         "missing": list(order.missing),
         "sites": list(surveys),
         "target": order.target,
-        "classes": _classes(holders, order.target) if order.target else [],
+        "classes": _classes(holders, order.target, order) if order.target else [],
         "rows": {name: own["rows"] for name, own in holders.items()},
         "source": source,
     }
@@ -168,14 +168,13 @@ def _settle_column(holders: Surveys, column: str, order: Order) -> tuple[ColumnK
         return ColumnKind.DATE, []
     if ColumnKind.TEXT in kinds or len(levels) > 2 * MAX_LEVELS:
         return ColumnKind.TEXT, []
-    holding = Counter(level for own in held.values() for level in own)
-    # A single level of its own says where a site is. Several are more likely "m" and "f" beside "male" and "female".
-    apart = [name for name, own in held.items() if len(own) > 1 and all(holding[level] == 1 for level in own)]
-    if apart and len(held) > 1:
-        logger.warning(
-            "the category %r has other levels at %s than elsewhere; check its spelling", column, sample(apart)
-        )
+    _check_spelling(column, held, order)
     return ColumnKind.CATEGORY, levels
+
+
+def _check_spelling(column: str, held: Mapping[str, Iterable[str]], order: Order) -> None:
+    if column not in order.unchecked and (told := spelling.objection(column, held, is_target=column == order.target)):
+        raise UsageError(told)
 
 
 def _raise_objections(holders: Surveys, columns: list[str], source: str) -> None:
@@ -192,7 +191,7 @@ def _attributed(groups: Mapping[str, list[str]], source: str) -> list[str]:
     return [f"{sample(names)}: {text}" if source == OWN else text for text, names in groups.items()]
 
 
-def _classes(holders: Surveys, target: str) -> list[str]:
+def _classes(holders: Surveys, target: str, order: Order) -> list[str]:
     held = {name: set(own["classes"]) for name, own in holders.items()}
     classes = sorted(set().union(*held.values()))
     if len(classes) < 2:
@@ -204,7 +203,8 @@ def _classes(holders: Surveys, target: str) -> list[str]:
             f"the target {target!r} has numbers at {sample(numbered)} and words at {sample(worded)}; "
             "write the classes alike at every site"
         )
-    # Sites may lack classes, but this is also what "y" beside "yes" looks like.
+    _check_spelling(target, held, order)
+    # Sites may lack classes, but this is also what "ill" beside "sick" looks like.
     if len(held) > 1 and (lone := [one for one in classes if sum(one in own for own in held.values()) == 1]):
         logger.warning("classes that only one site has, so check their spelling: %s", sample(list(map(repr, lone))))
     return sorted(classes, key=float) if all(map(_is_number, classes)) else classes

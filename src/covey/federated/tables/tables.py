@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from covey.core.arrays import Array
-from covey.core.errors import UsageError
+from covey.core.errors import UsageError, sample
 from covey.federated.aggregate.collect import Collect
 from covey.federated.aggregate.sums import Sum
 from covey.federated.analytics.queries import describe
@@ -25,6 +25,7 @@ from covey.federated.tables import fingerprints, scores, units
 from covey.federated.tables.agreement import Surveys, raise_problems, settle, survey
 from covey.federated.tables.cells import tidy
 from covey.federated.tables.errors import TableError
+from covey.federated.tables.kinds import FEWEST_ROWS, ColumnKind
 from covey.federated.tables.reading import indicator, names_in, with_indicators
 from covey.federated.tables.shares import OWN, SAMPLE, SITE, Sample, share_of, source_of
 from covey.federated.tables.survey import Order
@@ -79,7 +80,7 @@ class Tables:
             exclude: Columns to leave out.
             categories: Columns that are categories, though they look like numbers, codes or ids.
             missing: Codes that stand for a missing value: -999 for every column, or "age:99" for one.
-            unchecked: Columns in which a number like -999 is real, or whose scale really differs between sites.
+            unchecked: Columns in which a number like -999 is real, or whose scale or levels differ between sites.
             min_clients: Go on without the other sites if so many answer. By default, all must.
             deadline: Seconds that a site has for its answer.
         """
@@ -136,6 +137,7 @@ class Tables:
             if lacking := lacking + [name for name in schema["categories"] if name not in frame]:
                 raise StopRun(f"has no column {lacking[0]!r} of the kind that the sites have agreed on")
             frame = with_indicators(frame, schema["categories"])
+            _check_grades(frame, schema["categories"], share.profile.kinds)
         return frame.reindex(columns=[*schema["columns"], *filter(None, [order.target])]).reset_index(drop=True)
 
     def examples(
@@ -237,6 +239,18 @@ def _measured(schema: Mapping[str, Any]) -> list[str]:
     return [name for name in schema["columns"] if name not in indicators]
 
 
+def _check_grades(frame: "DataFrame", categories: Mapping[str, list[str]], kinds: Mapping[str, str]) -> None:
+    """A site that has plain numbers where another has grades has named no levels, so its own may be lacking."""
+    for name, levels in categories.items():
+        if kinds.get(name) in (ColumnKind.NUMBERS, ColumnKind.MIXED):
+            has_no_level = (frame[[indicator(name, level) for level in levels]] == 0).all(axis=1)
+            if has_no_level.sum() >= FEWEST_ROWS:
+                raise StopRun(
+                    f"has numbers in the column {name!r} that are none of the grades at other sites "
+                    f"({sample(levels)}); write it alike at every site, or name it in categories= or exclude="
+                )
+
+
 def _check_units(run: Run, schema: Mapping[str, Any], unchecked: Collection[str]) -> None:
     """Totals show which columns can be in different units at all. Only for those does each site give its magnitude."""
     columns = [name for name in _measured(schema) if name not in unchecked]
@@ -244,7 +258,7 @@ def _check_units(run: Run, schema: Mapping[str, Any], unchecked: Collection[str]
     if not (doubtful := [name for name, own in centres.items() if units.may_differ(name, own)]):
         return
     call = Call("_table_magnitudes", (dict(schema), doubtful), {})
-    answers = run.gather(call, clients=schema["sites"], aggregate=Collect()).value
+    answers = run.gather(call, clients=schema["sites"], min_clients=len(schema["sites"]), aggregate=Collect()).value
     by_site = {run.clients[index]: answer.value for index, answer in answers.items()}
     objections = (
         units.objection(name, {site: units.Magnitude(*own[name]) for site, own in by_site.items() if name in own})

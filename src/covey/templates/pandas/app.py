@@ -40,7 +40,7 @@ def main(
     exclude: list[str] | None = None,  # columns to leave out
     categories: list[str] | None = None,  # columns of numbers that stand for categories
     missing: list[str] | None = None,  # codes for a missing value: -999, or age:99 for one column
-    unchecked: list[str] | None = None,  # columns whose odd values or scales are real
+    unchecked: list[str] | None = None,  # columns whose odd values, scales or levels are real
     min_clients: int | None = None,  # to go on without some sites
 ) -> None:
     schema = tables.agree(

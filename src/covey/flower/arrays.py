@@ -53,7 +53,7 @@ def _known(data: bytes) -> arrays.Array | None:
     layout = _layouts.get(header)
     if layout is None or len(data) != layout[2]:
         return None
-    return np.frombuffer(data, layout[0], offset=len(header)).reshape(layout[1])
+    return np.ndarray(layout[1], layout[0], data, len(header))
 
 
 def _read_and_remember(data: bytes) -> arrays.Array:

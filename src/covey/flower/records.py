@@ -11,6 +11,12 @@ from flwr.app.message.message import make_message
 
 from covey.flower.arrays import new_array
 
+
+def _as_json(thing: Any) -> Any:
+    return {"bytes": base64.b64encode(thing).decode()} if isinstance(thing, bytes) else int(thing)
+
+
+_ENCODER = json.JSONEncoder(default=_as_json, check_circular=False)
 # An outline has lists of pairs, so its only objects stand for bytes.
 _DECODER = json.JSONDecoder(object_hook=lambda found: base64.b64decode(found["bytes"]))
 
@@ -29,14 +35,16 @@ def pack(content: RecordDict) -> Packed:
             arrays += (array.data for array in record.values())
         else:
             outline.append((name, "metrics" if isinstance(record, MetricRecord) else "config", list(record.items())))
-    return Packed(json.dumps(outline, default=_as_json).encode(), arrays)
+    return Packed(_ENCODER.encode(outline).encode(), arrays)
 
 
 def unpack(outline: bytes, arrays: Sequence[bytes]) -> RecordDict:
     content, data = RecordDict(), iter(arrays)
     for name, kind, items in _DECODER.decode(outline.decode()):
         if kind == "arrays":
-            content[name] = ArrayRecord({key: _array(*described, next(data)) for key, *described in items})
+            content[name] = record = ArrayRecord()  # given a dict, it would make each array anew, slowly
+            for key, *described in items:
+                record[key] = _array(*described, next(data))
         else:
             content[name] = MetricRecord(dict(items)) if kind == "metrics" else ConfigRecord(dict(items))
     return content
@@ -49,10 +57,6 @@ def message(metadata: Metadata, body: RecordDict | Error) -> Message:
 def category_of(message_type: str) -> str:
     """A type without its action: "train" for "train.finetune"."""
     return message_type.partition(".")[0]
-
-
-def _as_json(thing: Any) -> Any:
-    return {"bytes": base64.b64encode(thing).decode()} if isinstance(thing, bytes) else int(thing)
 
 
 def _array(*fields: Any) -> Array:

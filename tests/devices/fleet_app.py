@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from covey import federated as fed
+from covey.federated.vetting import StopRun
 
 app = fed.App()
 TRUTH = np.array([1.0, -2.0, 3.0])
@@ -23,6 +24,8 @@ def misbehave(client, where):
             float(SECRET)
         case "selector":
             client.examples(SECRET)
+        case "stop":
+            raise StopRun(SECRET)
         case "pause":
             Path(client.name, "paused").touch()
             time.sleep(600)

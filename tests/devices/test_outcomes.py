@@ -31,6 +31,7 @@ ERRORS = {
     "io": "io_error",
     "argument": "invalid_argument",
     "selector": "example_selector_error",
+    "stop": "failed_halted",
     "pause": "interrupted",
 }
 MISHAPS = {"cut": "io_error", "pause": "interrupted", "cancel": "server_aborted"}

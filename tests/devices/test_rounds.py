@@ -48,6 +48,24 @@ def test_a_round_over_selects_takes_exactly_its_goal_and_frees_the_seats_of_thos
     assert "no device 'h9'" in cluster("events", job, "--device", "h9", status=2).stderr
 
 
+def test_a_device_that_cannot_go_on_ends_a_run_only_as_a_named_site(cluster, fleet):
+    (sound,) = hands(cluster.start_server(), 1)
+    fleet.enrol("d0")
+
+    def play(clients):
+        job = fleet.submit(clients, padding=0)
+        sound.sit().report()
+        fleet.once("d0", "--config=fault=stop")
+        return job
+
+    (line,) = fleet.lines(play(2))
+    assert line["clients"] == ["h0"]
+    assert "as when its table has changed" in line["failures"]["d0"]
+    told = cluster("wait", play(["h0", "d0"]), status=1).stdout
+    assert "(d0) cannot go on with this run" in told
+    assert fleet_app.SECRET not in told
+
+
 def test_a_deadline_ends_a_round_and_below_the_minimum_fails_it(cluster, fleet):
     first, second = hands(cluster.start_server(), 2)
     job = fleet.submit(2, rounds=2, padding=0, options={"deadline": 3, "min_clients": 1})

@@ -8,7 +8,7 @@ from contextlib import closing
 # Written apart from the product: each phase's events, and then which phase may follow which.
 _FAULT = "(io_error|interrupted|server_aborted)"
 _MISHAP = f"(turned_away|invalid_payload|{_FAULT})"
-_ERROR = "(framework_error|io_error|invalid_argument|example_selector_error|interrupted)"
+_ERROR = "(framework_error|io_error|invalid_argument|example_selector_error|failed_halted|interrupted)"
 
 
 def _phase(name, middle, end):

@@ -130,7 +130,7 @@ async def failure(call: Attested, id: Id, failure: Failure) -> Answer:
     post, loss = call.post(id), spell(failure.phase, failure.outcome)
     if failure.phase is Phase.COMPUTATION and failure.outcome is not Outcome.INTERRUPTED:
         reason = failure.detail or f"failed in {loss}"
-        _answer(call, post, Report(failure=reason, log=failure.log), loss)
+        _answer(call, post, Report(failure=reason, fault=failure.outcome, log=failure.log), loss)
     else:
         population = post.campaign.population
         population.release(population.members.listed[post.seat.client], loss, failure.detail)

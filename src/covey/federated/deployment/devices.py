@@ -83,7 +83,9 @@ class DeviceFleet(OpenFleet):
             if not (earlier := flow.calls.get(entry["number"])):
                 return Reply(entry["client"], "fell too many rounds behind")
             exchange = replace(exchange, arguments=earlier.arguments)
-        return reports.read(exchange, entry["client"], entry["report"], self._blobs)
+        reply = reports.read(exchange, entry["client"], entry["report"], self._blobs)
+        # A run needs its named sites, as it does its nodes. One device of a crowd must not be able to end it.
+        return reply if self.is_closed else reply._replace(is_fatal=False)
 
     def _request(self, exchange: Exchange, intake: Intake, flow: Flow | None) -> dict[str, Any]:
         goal, told, versions = exchange.terms.cohort_size, self._told, exchange.versions

@@ -24,10 +24,11 @@ class Failed(Setback):
         outcome = report.fault if report.fault in OUTCOMES[Phase.COMPUTATION] - _NO_FAULTS else Outcome.FRAMEWORK_ERROR
         said = report.failure or ""
         is_ours = said in _OUR_FAILURES or re.fullmatch(r"(could not load the app: it )?raised \w+", said)
-        super().__init__(outcome, said if is_ours else None)
+        super().__init__(outcome, said if is_ours else _HALTED if outcome is Outcome.FAILED_HALTED else None)
         self.report = report
 
 
+_HALTED = "cannot go on with this run, as when its table has changed; its own log says why"
 _OUR_FAILURES = (LOST_STATE, DAMAGED_STATE, DAMAGED_VAULT, TOO_FEW_EXAMPLES)
 _NO_FAULTS = {Outcome.STARTED, Outcome.SUCCEEDED, Outcome.INTERRUPTED}
 

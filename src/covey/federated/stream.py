@@ -132,7 +132,7 @@ class Stream(ABC):
             path.unlink()  # it may be a link to the coordinator's copy
             with writing(landing.path):
                 spool.put(landing.path, reply.update, value)
-            return reply._replace(digest=spool.digest_if_small(path, value))
+            return reply._replace(digest=reply.digest and spool.digest_if_small(path, value))
         return reply
 
     def _open(self, question: Question) -> Exchange:

@@ -55,14 +55,14 @@ def calls(client):
 
 
 @app.server
-def main(run, how="secure", rounds=1, pause=""):
+def main(run, how="secure", rounds=1, pause="", min_clients: int | None = None):
     state = run.state(model={"w": np.zeros(20_000, np.float32)})
     for round in run.rounds(rounds):
         if how == "stream":
             mean = run.stream(train.bind(state.model), concurrency=3, clients=1, max_staleness=99, like=state.model)
             run.log(arrivals=list(mean.staleness.items()), calls=mean.metrics["calls"])
         else:
-            mean = run.gather(train.bind(state.model), secure=how == "secure")
+            mean = run.gather(train.bind(state.model), secure=how == "secure", min_clients=min_clients)
         run.log(clients=mean.clients, failures=mean.failures)
         state.model = mean.value
         if pause:

@@ -138,7 +138,7 @@ def test_a_restarted_node_will_not_reveal_the_other_kind_of_share(cluster, gates
 def test_a_node_that_is_lost_after_sharing_its_keys_is_recovered_from(cluster, gates):
     cluster.start_server().start_nodes(4, "--config", f"gates={gates.folder}")
     gates.hold("Mask", 3)
-    id = cluster.submit(APP, "--clients", 4)
+    id = cluster.submit(APP, "--clients", 4, "--set", "min_clients=3")
     gates.reached("Mask", 3)
     cluster.kill(cluster.nodes["n3"])
     model, metrics = cluster.finish(id)
@@ -192,7 +192,7 @@ def test_a_stream_goes_on_without_a_lost_node(cluster, gates):
 
         @app.server
         def main(run):
-            return FedBuff().fit(run, train, {"w": np.zeros(1)}, rounds=3)
+            return FedBuff().fit(run, train, {"w": np.zeros(1)}, rounds=3, min_clients=1)
         """,
     )
     id = cluster.submit(app, "--clients", 2)

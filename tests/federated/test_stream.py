@@ -52,13 +52,15 @@ def test_fedbuff_against_an_event_by_event_reference(speeds, buffer, lr, discoun
         models.append(models[-1] + lr * np.average(changes, 0, [problem(0, i)[2] for i in back]))
 
     strategy = fed.FedBuff(lr, concurrency=4, discount=discount)
-    outcome = fit(strategy, count=at_speeds(*speeds), rounds=len(models) - 1, clients=buffer, run={"clock": {}})
+    options = {"clients": buffer, "min_clients": 1}  # a slow site may never be heard
+    outcome = fit(strategy, count=at_speeds(*speeds), rounds=len(models) - 1, run={"clock": {}}, **options)
     np.testing.assert_allclose(outcome.model["w"], models[-1], atol=1e-12)
     assert [line["virtual_seconds"] for line in outcome.metrics[-1:]] in ([], [pytest.approx(now)])
 
 
 def test_staleness_is_reported_capped_and_journaled(tmp_path):
-    found, metrics = streamed(8, at_speeds(1, 0.4, 0.01), concurrency=3, clients=1, max_staleness=3, out=tmp_path)
+    options = {"concurrency": 3, "clients": 1, "min_clients": 1, "max_staleness": 3}
+    found, metrics = streamed(8, at_speeds(1, 0.4, 0.01), out=tmp_path, **options)
     order = [(0, 0), (0, 0), (1, 2), (0, 1), (0, 0), (1, 2), (0, 1), (0, 0)]
     assert [next(iter(gathered.staleness.items())) for gathered in found] == order
     assert [line["staleness"] for line in metrics] == [age for _, age in order]

@@ -105,6 +105,11 @@ def test_a_job_does_not_succeed_without_the_outputs_of_a_worker_that_has_finishe
     assert job.reason.startswith("worker-0 has finished, but its outputs could not be saved")
 
 
+def test_a_worker_that_is_stopped_after_the_primary_has_finished_is_named(here, capsys):
+    here.submit("primary or until('never')", replicas=2, grace=0.2).wait()
+    assert "the job stopped worker-0 after its primary had finished" in capsys.readouterr().err
+
+
 def test_a_pull_names_the_damaged_and_the_missing_and_fetches_the_rest(here, tmp_path):
     job = here.submit("for name in ('flipped', 'cut', 'gone', 'whole'): (model / name).write_text(name)")
     job.wait(quiet=True)

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from covey.core import places
-from covey.core.errors import CoveyError, UsageError
+from covey.core.errors import CoveyError, UsageError, sample
+from covey.core.terminal import say
 from covey.jobs import venue
 from covey.jobs.options import Place
 from covey.protocol import following, pulling
 from covey.protocol.link import Link
-from covey.protocol.states import UNFINISHED, EngineName, State, checked_id
+from covey.protocol.states import UNFINISHED, Cause, EngineName, Part, State, checked_id
 
 
 class JobFailed(CoveyError):
@@ -72,6 +73,9 @@ class Job:
             self._bring_home()
         if job["state"] != State.SUCCEEDED:
             raise JobFailed(self.id, job["state"], job["reason"])
+        workers = [one for one in job["replicas"] if one["name"].startswith(Part.WORKER)]
+        if not quiet and (stopped := [one["name"] for one in workers if one["cause"] == Cause.STOPPED]):
+            say(f"the job stopped {sample(stopped)} after its primary had finished, so their outputs may be incomplete")
 
     def cancel(self) -> None:
         """Returns once the job's processes are gone. A job that has ended stays as it is."""

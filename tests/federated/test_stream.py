@@ -70,7 +70,7 @@ def test_staleness_is_reported_capped_and_journaled(tmp_path):
     assert (found[2].value["w"], found[2].value["bn.running_var"]) == (pytest.approx(2 + 3**-0.5), 0.5)
     with closing(sqlite3.connect(tmp_path / "journal/journal.db")) as db:
         assert db.execute("SELECT client, staleness FROM arrivals ORDER BY id").fetchall() == order
-    assert len(list((tmp_path / "journal/spools").iterdir())) <= 3
+    assert len(list(tmp_path.glob("journal/spools/*/call"))) <= 3
 
 
 def test_no_more_than_the_concurrency_work_at_once_and_failures_free_their_place(caplog, monkeypatch):

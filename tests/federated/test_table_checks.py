@@ -176,6 +176,7 @@ SCATTERED = RNG.choice(90_000, 200, replace=False) + 10_000
         ("passengerid", SCATTERED, "id"),
         ("case no.", SCATTERED, "id"),
         ("subject", np.repeat(range(20), 10), "id"),
+        ("animal_no", np.repeat(range(20), 10), "id"),
         ("x", RNG.permutation([*range(100), *range(5000, 5100)]), "id"),
         ("x", np.sort(SCATTERED), "id"),
         ("x", SCATTERED + 10**7, "id"),
@@ -208,6 +209,12 @@ def test_ids_are_told_from_measurements(name, values, kind):
         (range(-1500, 1500, 7), [-999], False),
         (np.geomspace(100, 25_000), [99_999], False),
         (range(50), [-9], False),
+        (range(40, 200), [-1] * 5, True),
+        (range(30), [-1] * 5, False),
+        ([1] * 20, [-1] * 20, False),
+        ([4.99, 5.49, 19.99, 29.99] * 5, [99.99] * 5, False),
+        ([19, 29, 49] * 5, [999] * 5, False),
+        ([19, 29, 49] * 5, [-999] * 5, True),
     ],
 )
 def test_a_code_is_told_from_a_value(others, odd, is_code):
@@ -240,6 +247,12 @@ def test_a_column_in_another_unit_stops_the_run(study, sites, odd):
         study(frames)
     assert sorted(str(caught.value).split(" at ")[1].removesuffix(" than").split(", ")) == list(odd)
     assert "creatinine" in study(frames, unchecked=["creatinine"])[0]["columns"]
+
+
+def test_a_longitude_is_in_no_other_unit(study):
+    rng = np.random.default_rng(0)
+    frames = {name: patients(0, longitude=rng.normal(at, at / 50, ROWS)) for name, at in (("a", 0.2), ("b", 13.4))}
+    assert "longitude" in study(frames)[0]["columns"]
 
 
 def test_sites_that_are_alike_give_no_magnitude_of_their_own(study, secure_tasks):

@@ -12,6 +12,7 @@ from covey.federated.tables.cells import Cell, label, tidy
 _CODE = re.compile(r"-?(9{2,}(\.9+)?|9+[78]|7{3,}|8{3,})|-9|-77|-88")
 _FEWEST_OTHERS = 8  # with fewer, nobody can say what is far from them
 _OFTEN = 5
+_MOST_PRICES = 100  # of a column's highest values, to look at
 
 
 def declared(missing: Iterable[str], column: str) -> set[str]:
@@ -38,6 +39,9 @@ def find_code(column: Array) -> float | None:
             return float(value)
         if other_rows < _FEWEST_OTHERS and value <= -999 and not (others < 0).any():
             return float(value)
+    # Among many different values that are all above 0, a -1 is none of them.
+    if len(distinct) > _FEWEST_OTHERS and distinct[0] == -1 and counts[0] >= _OFTEN and distinct[1] > 0:
+        return -1.0
     # Surveys write 9 for no answer to a question of yes or no.
     if distinct.tolist() in ([0, 1, 9], [1, 2, 9]) and counts[-1] >= _OFTEN:
         return 9.0
@@ -50,7 +54,7 @@ def _stands_apart(value: float, count: int, others: Array) -> bool:
         return False
     if value < 0:
         return low >= 0 or (value < -9 and low - value > high - low)
-    if value <= 1.5 * high:  # such as the year 99 after 92 to 95
+    if value <= 1.5 * high or _are_prices(others):  # such as the year 99 after 92 to 95
         return False
     gap = value - high
     if gap > 5 * (high - low):
@@ -58,3 +62,9 @@ def _stands_apart(value: float, count: int, others: Array) -> bool:
     # Amounts such as incomes have a long tail, so there the gap must be wide in ratio too.
     positive = others[others > 0]
     return gap > high - low and len(positive) > 0 and math.log(value / high) > math.log(high / positive[0]) / 2
+
+
+def _are_prices(values: Array) -> bool:
+    """Whether most end in a 9, as 19, 49 and 4.99 do, so that 999 or 99.99 is just one more."""
+    nines = sum(f"{value:.15g}".endswith("9") for value in values[-_MOST_PRICES:])
+    return nines >= 3 and 2 * nines > len(values[-_MOST_PRICES:])

@@ -19,7 +19,7 @@ MAX_LEVELS = 60
 
 _THING = (
     "patient|pat|pt|subject|subj|usubj|person|participant|respondent|user|customer|client|member|employee|student|"
-    "passenger|case|record|sample|study|encounter|order|account|household|row|serial"
+    "passenger|case|record|sample|study|encounter|order|account|household|row|serial|animal|mouse|donor|specimen|chart"
 )
 # These go by a name's words, joined with spaces.
 _ID_NAME = re.compile(

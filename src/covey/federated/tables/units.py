@@ -20,6 +20,7 @@ _SURE_RATIO = 30
 _MOST_COUNTED = 20
 # These come in pounds, inches and Fahrenheit too, which differ from the metric units by little more than two.
 _IMPERIAL_NAME = re.compile(r"(.*[\W_])?(body)?(weight|wt|height|ht|waist|temp|temperature)([\W_].*)?")
+_COORDINATE_NAME = re.compile(r"(.*[\W_])?(lat|latitude|lon|lng|long|longitude)")  # these say where a site is
 _LEAST_IMPERIAL_RATIO, _MOST_IMPERIAL_RATIO = 1.9, 3.0
 
 
@@ -45,6 +46,8 @@ def magnitude(column: Array) -> Magnitude | None:
 
 def may_differ(column: str, centres: Mapping[str, float]) -> bool:
     """Whether two sites can be far apart at all, going by the `count` and the `variance` of the sites' centres."""
+    if _COORDINATE_NAME.fullmatch(column):
+        return False
     widest = math.sqrt(2 * (centres["count"] - 1) * centres["variance"]) if centres["count"] > 1 else 0
     return widest >= math.log(_LEAST_IMPERIAL_RATIO if _IMPERIAL_NAME.fullmatch(column) else _LEAST_RATIO)
 

@@ -249,6 +249,14 @@ def test_a_column_in_another_unit_stops_the_run(study, sites, odd):
     assert "creatinine" in study(frames, unchecked=["creatinine"])[0]["columns"]
 
 
+def test_two_levels_that_sites_number_differently_stop_the_run(study):
+    frames = {"a": patients(0, sex=[0, 1] * 30), "b": patients(1, sex=[1, 2] * 30), "c": patients(2, sex=[0, 1] * 30)}
+    with pytest.raises(UsageError, match="'sex' has 1 and 2 at 1 of the 3 sites, and 0 and 1 at the rest"):
+        study(frames)
+    assert "sex" in study(frames, unchecked=["sex"])[0]["columns"]
+    assert "sex" in study(frames | {"c": patients(2, sex=[0, 1, 2] * 20)})[0]["columns"]
+
+
 def test_a_longitude_is_in_no_other_unit(study):
     rng = np.random.default_rng(0)
     frames = {name: patients(0, longitude=rng.normal(at, at / 50, ROWS)) for name, at in (("a", 0.2), ("b", 13.4))}

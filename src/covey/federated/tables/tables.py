@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _SAVED = ("columns", "categories", "missing", "target", "classes", "mean", "scale")
+_FIRST = "First of "  # before a column's name. No column is called so, as names are in lower case
 _FEWEST_TO_HIDE = 3  # of two, each learns the other's sums from the total
 
 
@@ -196,7 +197,9 @@ class Tables:
         """A table of one row, for `describe`."""
         columns = _measured(schema)
         found = self._table_magnitudes(client, schema, columns).value
-        return Result({name: found.get(name, [np.nan])[:1] for name in columns})
+        frame = self.frame(client, schema)
+        firsts = {_FIRST + name: [units.first_of_two(frame[name].to_numpy(np.float64))] for name in columns}
+        return Result({name: found.get(name, [np.nan])[:1] for name in columns} | firsts)
 
     def _training_rows(self, client: Client, schema: Mapping[str, Any]) -> Result:
         return Result(_part(self.frame(client, schema), held_out=False))
@@ -254,16 +257,21 @@ def _check_grades(frame: "DataFrame", categories: Mapping[str, list[str]], kinds
 def _check_units(run: Run, schema: Mapping[str, Any], unchecked: Collection[str]) -> None:
     """Totals show which columns can be in different units at all. Only for those does each site give its magnitude."""
     columns = [name for name in _measured(schema) if name not in unchecked]
-    centres = _describe(run, schema, Call("_table_centres", (dict(schema),), {}), columns)
-    if not (doubtful := [name for name, own in centres.items() if units.may_differ(name, own)]):
+    call = Call("_table_centres", (dict(schema),), {})
+    totals = _describe(run, schema, call, [*columns, *(_FIRST + name for name in columns)])
+    _raise_any(units.objection_to_coding(name, totals[_FIRST + name], len(schema["rows"])) for name in columns)
+    if not (doubtful := [name for name in columns if units.may_differ(name, totals[name])]):
         return
     call = Call("_table_magnitudes", (dict(schema), doubtful), {})
     answers = run.gather(call, clients=schema["sites"], min_clients=len(schema["sites"]), aggregate=Collect()).value
     by_site = {run.clients[index]: answer.value for index, answer in answers.items()}
-    objections = (
+    _raise_any(
         units.objection(name, {site: units.Magnitude(*own[name]) for site, own in by_site.items() if name in own})
         for name in doubtful
     )
+
+
+def _raise_any(objections: Iterable[str | None]) -> None:
     if told := list(filter(None, objections)):
         raise UsageError("\n".join(told[:10]))
 

@@ -44,6 +44,23 @@ def magnitude(column: Array) -> Magnitude | None:
     return Magnitude(*(round(float(number) / _STEP) * _STEP for number in (logs.mean(), logs.std(ddof=1))))
 
 
+def first_of_two(column: Array) -> float:
+    """0 for a column of 0 and 1, and 1 for a column of 1 and 2, which both stand for two levels. Otherwise NaN."""
+    distinct, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+    return float(distinct[0]) if distinct.tolist() in ([0, 1], [1, 2]) and counts.min() >= FEWEST_ROWS else math.nan
+
+
+def objection_to_coding(column: str, firsts: Mapping[str, float], sites: int) -> str | None:
+    """Say if sites number a column's two levels differently, going by the `count` and `mean` of `first_of_two`."""
+    if firsts["count"] < sites or firsts["mean"] in (0, 1):
+        return None
+    return (
+        f"the column {column!r} has 1 and 2 at {round(firsts['mean'] * sites)} of the {sites} sites, and 0 and 1 at "
+        f"the rest; write it alike at every site, or leave it out with --set exclude={column!r}. "
+        f"If the difference is real, add --set unchecked={column!r}"
+    )
+
+
 def may_differ(column: str, centres: Mapping[str, float]) -> bool:
     """Whether two sites can be far apart at all, going by the `count` and the `variance` of the sites' centres."""
     if _COORDINATE_NAME.fullmatch(column):

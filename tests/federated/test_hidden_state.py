@@ -258,6 +258,17 @@ def results_in_comprehensions(run, train):
     return state.model
 
 
+def momentum_after_a_warm_up(run, train):
+    state, momentum = run.state(model=zeros()), np.zeros(3)
+    for round in run.rounds(ROUNDS):
+        state.model = run.gather(train.bind(state.model)).value
+        if round >= 3:
+            momentum = 0.9 * momentum + state.model["w"]
+            state.model = {"w": momentum / 2}
+        crash_point(run, round)
+    return state.model
+
+
 def momentum_in_a_comprehension(run, train):
     state, momentum = run.state(model=zeros()), zeros()
     for round in run.rounds(ROUNDS):
@@ -345,6 +356,7 @@ RESTORED = [
     harmless_variables,
 ]
 REFUSED = {
+    momentum_after_a_warm_up: "momentum",
     momentum_in_a_comprehension: "momentum",
     stopper_outside: "stopper",
     losses_that_stop_the_run: "losses",
@@ -395,6 +407,76 @@ def test_a_finished_run_stays_as_it_is(tmp_path, server):
 def test_an_app_that_is_only_not_deterministic_resumes(tmp_path):
     found = resumed(not_deterministic, crashed(not_deterministic, tmp_path))
     np.testing.assert_allclose(found.model["w"], run_server(model_outside, train).model["w"], atol=0.02)
+
+
+table, tables, printer, anchor = None, {}, None, None
+
+
+def load_table():
+    global table
+    if table is None:
+        table = np.arange(3.0)
+    return table
+
+
+def load_by_name(name="test"):
+    if name not in tables:
+        tables[name] = np.arange(3.0)
+    return tables[name]
+
+
+def load_with_a_librarys_object():
+    global printer
+    if not printer:
+        printer = logging.Formatter()
+    return np.arange(3.0)
+
+
+def forget_globals():
+    """As a new process does."""
+    globals().update(table=None, tables={}, printer=None, anchor=None)
+
+
+@pytest.mark.parametrize("load", [load_table, load_by_name, load_with_a_librarys_object])
+@pytest.mark.parametrize("every", [1, 3])
+def test_data_that_is_loaded_on_demand_is_no_hidden_state(tmp_path, load, every):
+    def server(run, train):
+        def score(round, model, metrics):
+            if round % every == 0:
+                run.log(score=load() @ model["w"])
+            crash_point(run, round)
+
+        forget_globals()
+        return FedAvg().fit(run, train, zeros(), rounds=ROUNDS, on_round=score)
+
+    found = resumed(server, crashed(server, tmp_path, 5))
+    assert found.metrics == run_server(server, train, out=tmp_path / "whole").metrics
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_a_global_that_is_filled_with_something_else_after_a_resume_is_refused(tmp_path, every):
+    def pulled_back(model):
+        global anchor
+        if anchor is None:
+            anchor = model["w"] / 2
+        return {"w": model["w"] - anchor}
+
+    def server(run, train):
+        forget_globals()
+        state = run.state(model=zeros())
+        for round in run.rounds(ROUNDS):
+            state.model = run.gather(train.bind(state.model)).value
+            state.model = state.model if round % every else pulled_back(state.model)
+            crash_point(run, round)
+        return state.model
+
+    out = crashed(server, tmp_path, 5)
+    for _ in range(2):
+        with pytest.raises(UsageError, match="have changed anchor"):
+            resumed(server, out)
+    whole = run_server(server, train, out=tmp_path / "whole")
+    assert (tmp_path / "whole/metrics.jsonl").read_text().startswith((out / "metrics.jsonl").read_text())
+    assert len(resumed(server, out, force=True).metrics) == len(whole.metrics)
 
 
 def test_a_refusal_that_the_app_catches_still_ends_the_run(tmp_path):

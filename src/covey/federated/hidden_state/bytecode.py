@@ -11,6 +11,7 @@ from typing import NamedTuple
 _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 _NEVER_GO_ON = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
 _DECISIONS = ("COMPARE_OP", "POP_JUMP", "TO_BOOL")
+_PADDING = ("TO_BOOL", "EXTENDED_ARG")
 _ORDERINGS = ("<", "<=", ">", ">=")
 
 
@@ -81,6 +82,23 @@ def deciding(code: CodeType) -> frozenset[str]:
 
 
 @lru_cache(maxsize=256)
+def filled_on_demand(code: CodeType) -> frozenset[str]:
+    """The globals that a function fills if it finds them empty, as in `if data is None: data = load()`."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _PADDING]
+    found = set()
+    for at, step in enumerate(steps[:-2]):
+        test, jump = steps[at + 1 : at + 3]
+        if test.opname == "CONTAINS_OP":
+            is_filling = test.arg == 1 and jump.opname.endswith("IF_FALSE")  # `not in`
+        else:
+            jump, is_filling = test, test.opname.endswith(("IF_NOT_NONE", "IF_TRUE"))
+        if step.opname == "LOAD_GLOBAL" and is_filling:
+            branch = (other for other in steps if jump.offset < other.offset < jump.argval)
+            found |= {name for other in branch for _, name in _accesses(other) if name == step.argval}
+    return frozenset(found)
+
+
+@lru_cache(maxsize=256)
 def compared(code: CodeType) -> frozenset[str]:
     """The variables whose contents a function ranks, as in `losses[-1] > min(losses)` or `loss < best["loss"]`."""
     return frozenset(name for step in _ranked(code) for _, name in _accesses(step))
@@ -98,7 +116,8 @@ def _ranked(code: CodeType) -> Iterator[dis.Instruction]:
     """The operands of each `<` and `>`. A test for emptiness, by `len` or against 0, ranks nothing."""
     steps = list(dis.get_instructions(code))
     for at, step in enumerate(steps):
-        if step.opname == "COMPARE_OP" and step.argval in _ORDERINGS and steps[at - 1].argrepr != "0":
+        is_against_zero = steps[at - 1].opname.startswith("LOAD") and steps[at - 1].argval == 0
+        if step.opname == "COMPARE_OP" and step.argval in _ORDERINGS and not is_against_zero:
             for operand, before in itertools.pairwise(reversed(steps[:at])):
                 if not _is_within(operand.positions, step.positions):
                     break

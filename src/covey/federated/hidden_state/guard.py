@@ -38,6 +38,7 @@ class HiddenStateGuard:
         self._code = self._journal.recall("identity")["code"]  # other code may not understand the recorded results
         self._recording: RoundRecording | None = None
         self._replay: RoundReplay | None = None
+        self._unfilled: dict[str, Change] = {}  # caches that have to be filled again with what they held
         self._round_began = time.monotonic()
         self._round_seconds = self._recording_seconds = 0.0
 
@@ -101,8 +102,10 @@ class HiddenStateGuard:
         self._round_seconds = time.monotonic() - self._round_began
         if not self._watch.is_idle:
             self._watch.end_round(is_recorded=self._recording is not None)
+        if self._unfilled:
+            self._check_caches()
         kept, self._recording = self._recording if self._carried() else None, None
-        note = _NOTHING | {"changes": dict(self._watch.changes)}
+        note = _NOTHING | {"changes": self._watch.changes | self._unfilled}
         note |= {"round": round, "code": self._code, "calls": kept.calls} if kept else {}
         if note == self._note:
             return
@@ -113,6 +116,12 @@ class HiddenStateGuard:
         if kept:
             changes.exchanges |= zip(recording.keys_of(self._loop, round, len(kept.calls)), kept.spools, strict=True)
         self._note = changes.notes[_key(self._loop)] = note
+
+    def _check_caches(self) -> None:
+        """Refuse if one has been filled with anything else than it held at the resume's commit."""
+        initial, now = self._watch.initial_digests(), self._watch.digests(self._unfilled)
+        filled = {name: self._unfilled.pop(name) for name in now if now[name] != initial.get(name)}
+        self._refuse([name for name, change in filled.items() if now[name] != change.digest])
 
     def _carried(self) -> dict[str, Change]:
         return {name: change for name, change in self._watch.changes.items() if change.kind is not Kind.LOG}
@@ -134,6 +143,8 @@ class HiddenStateGuard:
     def _judge(self, lost: dict[str, Change], replay: Replay | None) -> None:
         objections = verdict.objections(lost, replay)
         self._refuse(objections)
+        self._unfilled = {name: change for name, change in lost.items() if change.kind is Kind.CACHE}
+        self._check_caches()
         names = {*objections, *(name for name, change in lost.items() if change.kind in (Kind.SCALARS, Kind.LOG))}
         if names:
             logger.warning("a resume does not bring back what is outside run.state: %s", sample(sorted(names)))

@@ -22,6 +22,7 @@ class Variable(NamedTuple):
     is_read_in_round: bool  # before the round gives it a new value
     is_assigned: bool
     decides: bool  # the code compares it, or branches on it
+    is_filled_on_demand: bool = False
 
 
 def loop_frame() -> FrameType:
@@ -58,7 +59,8 @@ def variables_of(frame: FrameType, head: int) -> dict[str, Variable]:
 def _variable(code: CodeType, name: str, value: object, is_read_in_round: bool = True) -> Variable:
     has_contents = not (value is None or issubclass(type(value), int | float | np.generic))
     decides = name in bytecode.deciding(code) or (has_contents and name in bytecode.compared(code))
-    return Variable(value, is_read_in_round, name in bytecode.assigned(code), decides or _decides_itself(value))
+    is_assigned, is_filled_on_demand = name in bytecode.assigned(code), name in bytecode.filled_on_demand(code)
+    return Variable(value, is_read_in_round, is_assigned, decides or _decides_itself(value), is_filled_on_demand)
 
 
 def _held(value: object) -> Variable:
@@ -69,7 +71,8 @@ def _held(value: object) -> Variable:
 def _decides_itself(value: object) -> bool:
     """Whether an object goes by its own past, as a schedule and a rule for early stopping do."""
     methods = tuple(one.__code__ for one in _functions(value) if is_users(one.__code__.co_filename))
-    return is_optimizer(type(value)) or bytecode.compares_own_attribute(methods)
+    kind: type = type(value)
+    return is_optimizer(kind) or bytecode.compares_own_attribute(methods)
 
 
 def _locals(frame: FrameType) -> dict[str, Any]:

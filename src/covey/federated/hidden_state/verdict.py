@@ -10,6 +10,7 @@ class Kind(StrEnum):
 
     ARRAYS = "arrays"
     MIRROR = "mirror"  # a framework's model that only ever has the state's weights loaded into it
+    CACHE = "cache"  # a global that was given arrays once, when the code found it empty
     GENERATOR = "generator"
     SCALARS = "scalars"
     LOG = "log"  # a growing list of numbers and text, which no task is given and no branch goes by
@@ -42,7 +43,7 @@ def lost(changes: Mapping[str, Change], initial: Mapping[str, int], now: Mapping
         name: change
         for name, change in changes.items()
         if name in now and now[name] != change.digest
-        if change.kind in (Kind.ARRAYS, Kind.MIRROR) or initial.get(name) == change.initial
+        if change.kind in (Kind.ARRAYS, Kind.MIRROR, Kind.CACHE) or initial.get(name) == change.initial
     }
 
 
@@ -64,6 +65,8 @@ def _matters(change: Change, replay: Replay | None) -> bool:
             return change.is_read_in_round or replay is None or replay.is_same
         case Kind.MIRROR:
             return replay is not None and not replay.has_same_first_call
+        case Kind.CACHE:
+            return replay is not None and not replay.is_same
         case Kind.GENERATOR | Kind.SCALARS:
             return change.is_read_in_round and (change.decides or replay is None or not replay.is_same)
         case Kind.LOG:

@@ -11,6 +11,7 @@ from covey.federated.hidden_state.verdict import Change, Kind
 from covey.federated.state import States
 
 _FIRST_ROUNDS = 2  # after which every variable is looked at, whatever that costs
+_FREE_SECONDS = 0.03  # and after later rounds too, until looking has taken this much of the processor's time in all
 _PAUSE_FACTOR = 100  # from then on, looking takes a hundredth of the time at most
 _MIRRORED_SHARE = 0.9  # a model may have a few counters and metrics of its own
 _IN_STATE = Fingerprint(digest=-1)
@@ -33,7 +34,7 @@ class VariableWatch:
         self._unseen: set[str] = set()  # those that were not looked at when the last round ended
         self._arrays_in_state = self._state_arrays() if self._models else set()  # at the last look at a model
         self._given_to_tasks: set[int] = set()
-        self._rounds, self._due = 0, 0.0
+        self._rounds, self._due, self._spent = 0, 0.0, 0.0
         self.changes: dict[str, Change] = {}
         self.moving: set[str] = set()  # those that have changed in the last round, or more than once
         self._counts: Counter[str] = Counter()  # of the rounds in which each has changed
@@ -63,7 +64,7 @@ class VariableWatch:
 
     def end_round(self, is_recorded: bool) -> None:
         """Bring `changes` up to date. Unless the round is recorded, that may wait for a later one."""
-        began = time.monotonic()
+        began, processor_time = time.monotonic(), time.thread_time()
         self._rounds += 1
         self.moving = {name for name, count in self._counts.items() if count > 1}
         is_due = self._rounds <= _FIRST_ROUNDS or began >= self._due
@@ -75,7 +76,8 @@ class VariableWatch:
         if names & self._models:
             self._arrays_in_state = self._state_arrays()
         self._unseen = self._initial.keys() - names
-        if is_due:
+        self._spent += time.thread_time() - processor_time
+        if is_due and self._spent > _FREE_SECONDS:
             self._due = began + (time.monotonic() - began) * _PAUSE_FACTOR
         self._given_to_tasks.clear()
 
@@ -99,6 +101,8 @@ class VariableWatch:
         if now.digest == before.digest:
             return
         self._latest[name] = now
+        if now.is_empty and variable.value is not None and name not in self.changes:
+            return  # a library's object, such as a plot, does not count though it is made on demand
         self._counts[name] += 1
         self.moving.add(name)
         kind = self._kind(name, variable, before, now)
@@ -111,6 +115,8 @@ class VariableWatch:
 
     def _kind(self, name: str, variable: Variable, before: Fingerprint, now: Fingerprint) -> Kind:
         new_arrays = {digest: size for digest, size in now.arrays.items() if digest not in before.arrays}
+        if new_arrays and variable.is_filled_on_demand and not (before.arrays or self._counts[name] > 1):
+            return Kind.ARRAYS if new_arrays.keys() & self._state_arrays() else Kind.CACHE
         if new_arrays:
             is_loaded_into = id(variable.value) == self._identities[name] and not now.length
             in_state = self._state_arrays() if is_loaded_into else set()

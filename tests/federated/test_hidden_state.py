@@ -491,7 +491,9 @@ def test_a_refusal_that_the_app_catches_still_ends_the_run(tmp_path):
         resumed(server, out)
 
 
-def test_an_app_that_keeps_all_in_its_state_plays_no_round_twice(tmp_path, caplog):
+def test_an_app_that_keeps_all_in_its_state_plays_no_round_twice(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("covey"), "propagate", True)
+
     def server(run, train):
         state = run.state(model=zeros())
         for round in run.rounds(ROUNDS):
@@ -505,6 +507,14 @@ def test_an_app_that_keeps_all_in_its_state_plays_no_round_twice(tmp_path, caplo
     with caplog.at_level(logging.INFO, "covey"):
         resumed(server, out)
     assert "again" not in caplog.text
+
+
+@pytest.mark.parametrize(("server", "name"), [(momentum_outside, "momentum"), (rate_outside, "rate")])
+def test_a_run_says_early_that_it_may_not_be_resumable(tmp_path, caplog, monkeypatch, server, name):
+    monkeypatch.setattr(logging.getLogger("covey"), "propagate", True)
+    with caplog.at_level(logging.INFO, "covey"):
+        crashed(server, tmp_path, round=3)
+    assert caplog.text.count(f"the rounds change {name} outside run.state, so a resume may be refused") == 1
 
 
 def test_only_the_last_round_is_on_record(tmp_path):

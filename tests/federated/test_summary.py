@@ -33,7 +33,7 @@ def fit(run, step, scores, **options):
 def test_the_summary_and_the_report_give_the_best_round(tmp_path, capsys, goal, round, said):
     for resume in (False, True):
         outcome = run_server(lambda *given: fit(*given, [5, 1, 3, 9, 4], **goal), step, out=tmp_path, resume=resume)
-        print_result(tmp_path, outcome.metrics, has_model=True)
+        print_result(tmp_path, outcome.metrics, outcome.left_out)
         assert outcome.model["w"] == round
         assert capsys.readouterr().out.splitlines()[0] == contents(tmp_path)["best"] == said
 

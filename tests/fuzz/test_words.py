@@ -37,7 +37,7 @@ def token(text):
 
 
 KEY = "ssh-ed25519 " + "AAAAC3NzaC1lZDI1NTE5AAAAI" + "A" * 43
-FLOWER = Project(Path(), "a:b", "a:c", {"lr": 0.1, "a.name": "x"}, None)
+FLOWER = Project(Path(), "a:b", "a:c", {"lr": 0.1, "a.name": "x"}, None, None)
 SETTINGS = ["count=1e3", "rate=0.5", "on=yes", "path=~/a", "sizes=(1, 2)", "lists=[[1], true]", 'table={"a": 1}']
 # Each has its parser, what that takes, and what has once broken it.
 WORDS = {

@@ -165,7 +165,7 @@ class Gatherer:
         """Under central privacy `gathered` names no clients, so nothing is counted."""
         task = question.call.task if _has_values(gathered) else ONLY_METRICS
         task = task if question.moment.round else OUTSIDE_ROUNDS
-        excused = request.min_clients is not None
+        excused = request.min_clients is not None or bool(request.eligible and request.eligible.min_examples)
         self._asker.participation.count(gathered.clients, gathered.failures, task=task, excused=excused)
         if not excused:
             self._asker.participation.expect(overtaken, task)

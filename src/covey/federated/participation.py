@@ -86,7 +86,7 @@ def check_sites(journal: Journal, allowance: str = "min_clients=") -> None:
     for name, task, turnout in journal.turnouts():
         by_site[name][task] += turnout
     unheard = {name: _never_heard(tasks) for name, tasks in sorted(by_site.items())}
-    missing = [f"{name} ({_explain(turnout)})" for name, turnout in unheard.items() if turnout]
+    missing = [f"{name} ({why})" for name, why in unheard.items() if why]
     if missing:
         raise SitesMissing(
             f"the run has ended without any part from {sample(missing)}. Its results are kept. Mend that and run "
@@ -94,7 +94,8 @@ def check_sites(journal: Journal, allowance: str = "min_clients=") -> None:
         )
 
 
-def _never_heard(tasks: Mapping[str, Turnout]) -> Turnout | None:
+def _never_heard(tasks: Mapping[str, Turnout]) -> str | None:
+    """Why a site with these turnouts counts as missing, if it does."""
     heard = {task for task, turnout in tasks.items() if turnout.heard}
     for task, turnout in tasks.items():
         if task == OUTSIDE_ROUNDS:
@@ -104,7 +105,8 @@ def _never_heard(tasks: Mapping[str, Turnout]) -> Turnout | None:
         else:
             has_part = turnout.heard
         if turnout.needed and not has_part:
-            return turnout
+            is_one_of_several = bool(heard - {OUTSIDE_ROUNDS, ONLY_METRICS})
+            return f"in the task {task}, {_explain(turnout)}" if is_one_of_several else _explain(turnout)
     return None
 
 

@@ -20,6 +20,7 @@ from covey.federated.task import Call
 
 logger = logging.getLogger("covey")
 
+_ROUND_OF_NOTICE = 2
 _PAUSE_FACTOR = 100  # a round that need not be recorded is, if that takes a hundredth of its time at most
 _NOTHING: dict[str, Any] = {"changes": {}, "round": None, "code": None, "calls": []}
 
@@ -104,6 +105,8 @@ class HiddenStateGuard:
             self._watch.end_round(is_recorded=self._recording is not None)
         if self._unfilled:
             self._check_caches()
+        if round == _ROUND_OF_NOTICE:
+            self._give_notice()
         kept, self._recording = self._recording if self._carried() else None, None
         note = _NOTHING | {"changes": self._watch.changes | self._unfilled}
         note |= {"round": round, "code": self._code, "calls": kept.calls} if kept else {}
@@ -116,6 +119,16 @@ class HiddenStateGuard:
         if kept:
             changes.exchanges |= zip(recording.keys_of(self._loop, round, len(kept.calls)), kept.spools, strict=True)
         self._note = changes.notes[_key(self._loop)] = note
+
+    def _give_notice(self) -> None:
+        """Say so while little training is spent, and not only when a resume is refused."""
+        kinds = (Kind.ARRAYS, Kind.SCALARS)
+        moving = {name: change for name, change in self._watch.changes.items() if name in self._watch.moving}
+        if names := [name for name, change in moving.items() if change.is_read_in_round and change.kind in kinds]:
+            logger.info(
+                "the rounds change %s outside run.state, so a resume may be refused; keep that in run.state(...)",
+                sample(sorted(names)),
+            )
 
     def _check_caches(self) -> None:
         """Refuse if one has been filled with anything else than it held at the resume's commit."""

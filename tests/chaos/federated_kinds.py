@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import re
+import re
 import shutil
 import tempfile
 from collections import defaultdict
@@ -63,7 +64,14 @@ class Federated(Job):
     def is_past_a_limit(self, reason):
         if _LOST_LEADERS in reason:
             return self.hits[COORDINATOR] >= 5
-        return _LOST_WORKERS in reason and max(self.hits[name] for name in self.hosts) >= 3
+        is_past_attempts = _LOST_WORKERS in reason and max(self.hits[name] for name in self.hosts) >= 3
+        return is_past_attempts or self.lacks_lost_nodes(reason)
+
+    def lacks_lost_nodes(self, reason):
+        """Whether it has failed for nodes that had no part in any round, each of which was really out."""
+        missing = re.findall(r"(\w+) \((?:in the task \w+, )?left out \d+ times?: it ", reason)
+        silent = re.findall(rf"(\w+) \((?:in the task \w+, )?left out \d+ times?: it {_SILENT}", reason)
+        return bool(missing) and missing == silent and set(silent) <= self.troubled
 
     def judge_trail(self, trail):
         """A round begins only once the one before has committed.
@@ -233,7 +241,7 @@ class Flower(Federated):
         return ["run", app, "--clients", len(self.hosts), "--on=nodes", *flags]
 
     def is_past_a_limit(self, reason):
-        return _STARTED_OVER in reason and self._interruptions >= 5
+        return (_STARTED_OVER in reason and self._interruptions >= 5) or self.lacks_lost_nodes(reason)
 
     def judge_trail(self, trail):
         """It cannot resume, so it starts over, but only after a fault."""

@@ -183,6 +183,15 @@ def test_a_flower_app_must_have_an_unbroken_runs_model_and_start_over_only_after
     assert found(findings).startswith("1 it ended as failed")
 
 
+def test_a_run_may_fail_for_a_node_that_had_no_part_only_if_that_was_out(make):
+    job = make(Flower)
+    reason = "the run has ended without any part from n0 (left out 10 times: it fell silent, and did not come back)"
+    assert not job.is_past_a_limit(reason)
+    job.troubled.add("n0")
+    assert job.is_past_a_limit(reason)
+    assert not job.is_past_a_limit(reason.replace("fell silent", "raised OSError"))
+
+
 def test_a_process_must_not_outlive_its_job_once_its_host_is_calm(make, findings):
     job, leftovers, long = make(Custom), watch.Leftovers(findings), watch.LINGER_SECONDS + 1
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, cwd=job.folder, env={}) as stray:

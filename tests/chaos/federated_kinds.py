@@ -4,7 +4,6 @@ import itertools
 import json
 import math
 import re
-import re
 import shutil
 import tempfile
 from collections import defaultdict

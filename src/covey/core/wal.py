@@ -14,14 +14,14 @@ _MAGICS = (0x377F0682, 0x377F0683)
 _USUAL_PAGE_BYTES = 4096
 
 
-class Survey(NamedTuple):
+class LogContents(NamedTuple):
     """What a log holds."""
 
     has_commits: bool  # that SQLite will read
     has_lost_commits: bool  # that SQLite will drop, though they were whole once
 
 
-def survey(path: Path) -> Survey:
+def survey(path: Path) -> LogContents:
     """A transaction is synced before the next begins, so a crash can tear only the last one.
 
     Two commits after a bad frame therefore show damage. With one, the log alone cannot tell.
@@ -32,7 +32,7 @@ def survey(path: Path) -> Survey:
             for is_readable in _commits(file):
                 kept += is_readable
                 dropped += not is_readable
-    return Survey(has_commits=kept > 0, has_lost_commits=dropped > 1)
+    return LogContents(has_commits=kept > 0, has_lost_commits=dropped > 1)
 
 
 def _commits(file: BinaryIO) -> Iterator[bool]:

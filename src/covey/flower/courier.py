@@ -34,7 +34,7 @@ _RESTART_SECONDS = 300.0  # to import it again. A message that has longer than t
 _STARTS_FOR_EACH_CORE = 4  # enough simulated clients to reach every worker
 
 
-class Job(NamedTuple):
+class AppStart(NamedTuple):
     """What holds for all the messages of one start of an app."""
 
     run_id: int
@@ -48,7 +48,7 @@ class Courier:
     """Takes letters from the post until that is closed. It calls `tend` between batches, and while it waits."""
 
     def __init__(
-        self, fleet: Fleet, folder: RunFolder, job: Job, post: Post, log: RoundLog, tend: Callable[[], None]
+        self, fleet: Fleet, folder: RunFolder, job: AppStart, post: Post, log: RoundLog, tend: Callable[[], None]
     ) -> None:
         self._fleet, self._folder, self._job = fleet, folder, job
         self._post, self._log, self._tend = post, log, tend

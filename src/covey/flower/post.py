@@ -15,7 +15,7 @@ from covey.flower.records import Packed
 _GATHER_SECONDS = 0.002
 
 
-class Stopped(BaseException):
+class ServerAppStopped(BaseException):
     """Raised in the ServerApp when the run is over, so that it closes its files as it would after Ctrl-C."""
 
 
@@ -103,7 +103,7 @@ class Post:
 
     def _halt(self) -> NoReturn:
         if threading.current_thread() is self.app_thread:
-            raise Stopped
+            raise ServerAppStopped
         # Whatever we raised, a strategy would take it for a client's failure, and save half a round's mean.
         while True:
             _spare_at_exit()

@@ -17,7 +17,7 @@ from covey.core.errors import CoveyError, UsageError
 from covey.federated.deployment.fleet import NodeFleet
 from covey.federated.intake import OpenFleet
 from covey.federated.run import Run
-from covey.flower.courier import Courier, Job
+from covey.flower.courier import AppStart, Courier
 from covey.flower.failures import Failures
 from covey.flower.grid import SERVER, CoveyGrid, become
 from covey.flower.model import GlobalModel
@@ -53,7 +53,9 @@ class Serving:
         self._watch = StrategyWatch(self._post, numbering, self._log, self._model, self._failures, nodes)
         # Apps name files and experiments by the id, so it does not follow from the seed.
         run_id = 1 + secrets.randbelow(2**63 - 1)
-        self._job = Job(run_id, run._moment.seed, self._start.number, project.config | overrides, self._watch.factors)
+        self._job = AppStart(
+            run_id, run._moment.seed, self._start.number, project.config | overrides, self._watch.factors
+        )
         self._grid = CoveyGrid(self._post, numbering, self._log, self._model, run_id, nodes, overrides)
         self._courier = Courier(fleet, asker.folder, self._job, self._post, self._log, self._tend)
         self._raised: BaseException | None = None

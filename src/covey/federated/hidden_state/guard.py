@@ -11,7 +11,7 @@ from covey.core.values import Value
 from covey.federated.folder import ResumeRefused, RunFolder, writing
 from covey.federated.hidden_state import recording, verdict
 from covey.federated.hidden_state.recording import RoundRecording, RoundReplay
-from covey.federated.hidden_state.verdict import Change, Kind, Replay
+from covey.federated.hidden_state.verdict import Replay, VariableChange, VariableKind
 from covey.federated.hidden_state.watch import VariableWatch
 from covey.federated.journal import Changes, Checkpoint, Journal
 from covey.federated.state import States
@@ -39,7 +39,7 @@ class HiddenStateGuard:
         self._code = self._journal.recall("identity")["code"]  # other code may not understand the recorded results
         self._recording: RoundRecording | None = None
         self._replay: RoundReplay | None = None
-        self._unfilled: dict[str, Change] = {}  # caches that have to be filled again with what they held
+        self._unfilled: dict[str, VariableChange] = {}  # caches that have to be filled again with what they held
         self._round_began = time.monotonic()
         self._round_seconds = self._recording_seconds = 0.0
 
@@ -52,7 +52,7 @@ class HiddenStateGuard:
         if lost and is_last and (saved := self._folder.saved_model()) and saved.is_result:
             raise AlreadyFinished
         is_recorded = (self._note["round"], self._note["code"]) == (checkpoint.round, self._code)
-        if not is_recorded or all(change.kind is Kind.LOG for change in lost.values()):
+        if not is_recorded or all(change.kind is VariableKind.LOG for change in lost.values()):
             self._judge(lost, None)
             return None
         # Before the round is played with them: `if score > best` may overwrite a file.
@@ -122,7 +122,7 @@ class HiddenStateGuard:
 
     def _give_notice(self) -> None:
         """Say so while little training is spent, and not only when a resume is refused."""
-        kinds = (Kind.ARRAYS, Kind.SCALARS)
+        kinds = (VariableKind.ARRAYS, VariableKind.SCALARS)
         moving = {name: change for name, change in self._watch.changes.items() if name in self._watch.moving}
         if names := [name for name, change in moving.items() if change.is_read_in_round and change.kind in kinds]:
             logger.info(
@@ -136,8 +136,8 @@ class HiddenStateGuard:
         filled = {name: self._unfilled.pop(name) for name in now if now[name] != initial.get(name)}
         self._refuse([name for name, change in filled.items() if now[name] != change.digest])
 
-    def _carried(self) -> dict[str, Change]:
-        return {name: change for name, change in self._watch.changes.items() if change.kind is not Kind.LOG}
+    def _carried(self) -> dict[str, VariableChange]:
+        return {name: change for name, change in self._watch.changes.items() if change.kind is not VariableKind.LOG}
 
     def _is_worth_recording(self) -> bool:
         """All that may be skipped is a round of a very quick loop, whose scalars have changed just once."""
@@ -147,18 +147,21 @@ class HiddenStateGuard:
         if self._watch.is_new or carried.keys() & self._watch.moving:
             return True
         is_cheap = self._recording_seconds * _PAUSE_FACTOR < self._round_seconds
-        return any(is_cheap or change.kind is not Kind.SCALARS for change in carried.values())
+        return any(is_cheap or change.kind is not VariableKind.SCALARS for change in carried.values())
 
-    def _lost(self) -> dict[str, Change]:
+    def _lost(self) -> dict[str, VariableChange]:
         changes = self._note["changes"]
         return verdict.lost(changes, self._watch.initial_digests(), self._watch.digests(changes)) if changes else {}
 
-    def _judge(self, lost: dict[str, Change], replay: Replay | None) -> None:
+    def _judge(self, lost: dict[str, VariableChange], replay: Replay | None) -> None:
         objections = verdict.objections(lost, replay)
         self._refuse(objections)
-        self._unfilled = {name: change for name, change in lost.items() if change.kind is Kind.CACHE}
+        self._unfilled = {name: change for name, change in lost.items() if change.kind is VariableKind.CACHE}
         self._check_caches()
-        names = {*objections, *(name for name, change in lost.items() if change.kind in (Kind.SCALARS, Kind.LOG))}
+        names = {
+            *objections,
+            *(name for name, change in lost.items() if change.kind in (VariableKind.SCALARS, VariableKind.LOG)),
+        }
         if names:
             logger.warning("a resume does not bring back what is outside run.state: %s", sample(sorted(names)))
 
@@ -184,4 +187,6 @@ def _key(loop: int) -> str:
 
 def _noted(journal: Journal, loop: int) -> dict[str, Any]:
     note = journal.noted(_key(loop), loop) or _NOTHING
-    return note | {"changes": {name: Change(Kind(kind), *rest) for name, (kind, *rest) in note["changes"].items()}}
+    return note | {
+        "changes": {name: VariableChange(VariableKind(kind), *rest) for name, (kind, *rest) in note["changes"].items()}
+    }

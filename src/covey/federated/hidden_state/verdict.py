@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 
-class Kind(StrEnum):
+class VariableKind(StrEnum):
     """What has changed in a variable."""
 
     ARRAYS = "arrays"
@@ -16,10 +16,10 @@ class Kind(StrEnum):
     LOG = "log"  # a growing list of numbers and text, which no task is given and no branch goes by
 
 
-class Change(NamedTuple):
+class VariableChange(NamedTuple):
     """A variable that was not at the last commit as it had been before the first round."""
 
-    kind: Kind
+    kind: VariableKind
     initial: int  # its digests at those two times
     digest: int
     is_read_in_round: bool
@@ -33,7 +33,9 @@ class Replay(NamedTuple):
     is_same: bool  # in all its calls, and in the state that it left
 
 
-def lost(changes: Mapping[str, Change], initial: Mapping[str, int], now: Mapping[str, int]) -> dict[str, Change]:
+def lost(
+    changes: Mapping[str, VariableChange], initial: Mapping[str, int], now: Mapping[str, int]
+) -> dict[str, VariableChange]:
     """The variables that do not have their value of the last commit now.
 
     One without arrays that starts from another value each time, as a time of day does, is none of them: such an
@@ -43,31 +45,32 @@ def lost(changes: Mapping[str, Change], initial: Mapping[str, int], now: Mapping
         name: change
         for name, change in changes.items()
         if name in now and now[name] != change.digest
-        if change.kind in (Kind.ARRAYS, Kind.MIRROR, Kind.CACHE) or initial.get(name) == change.initial
+        if change.kind in (VariableKind.ARRAYS, VariableKind.MIRROR, VariableKind.CACHE)
+        or initial.get(name) == change.initial
     }
 
 
-def objections(lost: Mapping[str, Change], replay: Replay | None) -> list[str]:
+def objections(lost: Mapping[str, VariableChange], replay: Replay | None) -> list[str]:
     """Those of the lost variables that would change the result. `replay` is None if the round is not played again."""
     return [name for name, change in lost.items() if _matters(change, replay)]
 
 
-def deciding(lost: Mapping[str, Change]) -> list[str]:
+def deciding(lost: Mapping[str, VariableChange]) -> list[str]:
     """The scalars among the lost variables that a round branches on, which no replay could clear."""
-    scalars = {name: change for name, change in lost.items() if change.kind is Kind.SCALARS}
+    scalars = {name: change for name, change in lost.items() if change.kind is VariableKind.SCALARS}
     return [name for name, change in scalars.items() if change.is_read_in_round and change.decides]
 
 
-def _matters(change: Change, replay: Replay | None) -> bool:
+def _matters(change: VariableChange, replay: Replay | None) -> bool:
     match change.kind:
-        case Kind.ARRAYS:
+        case VariableKind.ARRAYS:
             # One that each round overwrites comes back different only if the round is not deterministic.
             return change.is_read_in_round or replay is None or replay.is_same
-        case Kind.MIRROR:
+        case VariableKind.MIRROR:
             return replay is not None and not replay.has_same_first_call
-        case Kind.CACHE:
+        case VariableKind.CACHE:
             return replay is not None and not replay.is_same
-        case Kind.GENERATOR | Kind.SCALARS:
+        case VariableKind.GENERATOR | VariableKind.SCALARS:
             return change.is_read_in_round and (change.decides or replay is None or not replay.is_same)
-        case Kind.LOG:
+        case VariableKind.LOG:
             return False

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from covey.core.values import Value
 from covey.federated.hidden_state.fingerprints import Fingerprint, fingerprint, is_model
 from covey.federated.hidden_state.variables import Variable, loop_frame, variables_of
-from covey.federated.hidden_state.verdict import Change, Kind
+from covey.federated.hidden_state.verdict import VariableChange, VariableKind
 from covey.federated.state import States
 
 _FIRST_ROUNDS = 2  # after which every variable is looked at, whatever that costs
@@ -35,7 +35,7 @@ class VariableWatch:
         self._arrays_in_state = self._state_arrays() if self._models else set()  # at the last look at a model
         self._given_to_tasks: set[int] = set()
         self._rounds, self._due, self._spent = 0, 0.0, 0.0
-        self.changes: dict[str, Change] = {}
+        self.changes: dict[str, VariableChange] = {}
         self.moving: set[str] = set()  # those that have changed in the last round, or more than once
         self._counts: Counter[str] = Counter()  # of the rounds in which each has changed
 
@@ -107,30 +107,32 @@ class VariableWatch:
         self.moving.add(name)
         kind = self._kind(name, variable, before, now)
         if name in self.changes:  # it stays what it has been at its worst
-            kind = min(kind, self.changes[name].kind, key=list(Kind).index)
-        digest = 0 if kind is Kind.LOG else now.digest
-        self.changes[name] = Change(
+            kind = min(kind, self.changes[name].kind, key=list(VariableKind).index)
+        digest = 0 if kind is VariableKind.LOG else now.digest
+        self.changes[name] = VariableChange(
             kind, self._initial[name].digest, digest, variable.is_read_in_round, variable.decides
         )
 
-    def _kind(self, name: str, variable: Variable, before: Fingerprint, now: Fingerprint) -> Kind:
+    def _kind(self, name: str, variable: Variable, before: Fingerprint, now: Fingerprint) -> VariableKind:
         new_arrays = {digest: size for digest, size in now.arrays.items() if digest not in before.arrays}
         if new_arrays and variable.is_filled_on_demand and not (before.arrays or self._counts[name] > 1):
-            return Kind.ARRAYS if new_arrays.keys() & self._state_arrays() else Kind.CACHE
+            return VariableKind.ARRAYS if new_arrays.keys() & self._state_arrays() else VariableKind.CACHE
         if new_arrays:
             is_loaded_into = id(variable.value) == self._identities[name] and not now.length
             in_state = self._state_arrays() if is_loaded_into else set()
             if is_loaded_into and name in self._models:
                 if name in self._unseen:  # the state that it may have been given is gone; its next change will tell
-                    return Kind.MIRROR
+                    return VariableKind.MIRROR
                 in_state |= self._arrays_in_state  # it may score the model that a round starts from
             mirrored = sum(size for digest, size in new_arrays.items() if digest in in_state)
-            return Kind.MIRROR if mirrored >= _MIRRORED_SHARE * sum(new_arrays.values()) else Kind.ARRAYS
+            return (
+                VariableKind.MIRROR if mirrored >= _MIRRORED_SHARE * sum(new_arrays.values()) else VariableKind.ARRAYS
+            )
         if now.length > before.length and id(variable.value) in self._given_to_tasks:
-            return Kind.ARRAYS
+            return VariableKind.ARRAYS
         if now.length > before.length and not variable.decides:
-            return Kind.LOG
-        return Kind.GENERATOR if now.has_generator else Kind.SCALARS
+            return VariableKind.LOG
+        return VariableKind.GENERATOR if now.has_generator else VariableKind.SCALARS
 
 
 def _may_change(variable: Variable, initial: Fingerprint) -> bool:

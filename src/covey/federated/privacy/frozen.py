@@ -17,7 +17,7 @@ from covey.core.values import Value, Where, locate
 from covey.federated.differences import dotted, find_variances, is_learned
 from covey.federated.layout import flatten, replace_leaves
 from covey.federated.privacy.options import Privacy
-from covey.federated.weights.roles import Role
+from covey.federated.weights.roles import ArrayRole
 
 # The vectors that spectral normalisation updates in each step, in torch and Keras.
 _SINGULAR_VECTOR = re.compile(r"(weight_|vector_|\._)[uv]$")
@@ -30,14 +30,14 @@ class Frozen(NamedTuple):
     assumed: list[Where]  # those of them that nobody has declared, so a task that changes one is told
 
 
-def find_frozen(privacy: Privacy, model: Mapping[Where, Value], roles: Mapping[Where, Role]) -> Frozen:
+def find_frozen(privacy: Privacy, model: Mapping[Where, Value], roles: Mapping[Where, ArrayRole]) -> Frozen:
     """What the options declare, and what `get_weights` has shown. `model` is flat."""
     floats = [where for where, array in model.items() if not is_integral(dtype_name(array.dtype) or "")]
     statistics = [where for where in floats if not is_learned(where, "float") or _SINGULAR_VECTOR.search(dotted(where))]
     weights = set(floats).difference(statistics)
-    untrained = {where for where in weights if roles.get(where, Role.TRAINED) is not Role.TRAINED}
+    untrained = {where for where in weights if roles.get(where, ArrayRole.TRAINED) is not ArrayRole.TRAINED}
     if untrained == weights:  # the server's copy is only for scoring, and says nothing of what clients train
-        untrained = {where for where in weights if roles[where] is Role.BUFFER}
+        untrained = {where for where in weights if roles[where] is ArrayRole.BUFFER}
     if untrained == weights:  # it has no parameters, so its buffers are what is learned
         untrained = set()
     declared, unfrozen = _matches("frozen", privacy.frozen, model), _matches("unfrozen", privacy.unfrozen, model)

@@ -15,7 +15,7 @@ from covey.federated.differences import Differences, check_patterns, dotted, fin
 from covey.federated.layout import flatten, replace_leaves
 from covey.federated.state import State
 from covey.federated.strategies.strategy import Ask, Strategy
-from covey.federated.weights.roles import Role, roles_of
+from covey.federated.weights.roles import ArrayRole, roles_of
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class ServerOptimizer(Strategy, ABC):
         dtype = (
             np.float64 if any(np.asarray(leaf).dtype == np.float64 for _, leaf in values.leaves(model)) else np.float32
         )
-        buffers = {where for where, role in roles_of(model).items() if role is Role.BUFFER}
+        buffers = {where for where, role in roles_of(model).items() if role is ArrayRole.BUFFER}
         return {
             "moments": [np.full(size, start, dtype) for start in self._start()],
             "unstepped": sorted(buffers | find_variances(flatten(model)), key=repr),

@@ -17,7 +17,7 @@ from covey.core.arrays import Arrays
 from covey.core.values import Value, Where, leaves
 
 
-class Role(Enum):
+class ArrayRole(Enum):
     """What training does with an array."""
 
     TRAINED = auto()
@@ -32,11 +32,11 @@ _MOST_MODELS = 100
 in_task = ContextVar("in_task", default=False)
 in_round = ContextVar("in_round", default=False)
 
-_by_id: dict[int, Role] = {}  # of the arrays that `get_weights` has returned, while they live
-_models: list[tuple[_Signature, dict[Where, Role]]] = []  # the one that counts most comes first
+_by_id: dict[int, ArrayRole] = {}  # of the arrays that `get_weights` has returned, while they live
+_models: list[tuple[_Signature, dict[Where, ArrayRole]]] = []  # the one that counts most comes first
 
 
-def record(arrays: Arrays, roles: dict[str, Role]) -> None:
+def record(arrays: Arrays, roles: dict[str, ArrayRole]) -> None:
     """Remember what `get_weights` is about to return."""
     if in_task.get():
         return
@@ -63,7 +63,7 @@ def recognise(value: Value) -> None:
         _models[:] = [*others[: _MOST_MODELS - 1], model]
 
 
-def roles_of(value: Value) -> dict[Where, Role]:
+def roles_of(value: Value) -> dict[Where, ArrayRole]:
     """The roles that are known in a plain value. It may be a part of a model, or hold one among other things."""
     arrays = {where: thing for where, thing in leaves(value) if isinstance(thing, np.ndarray | np.generic)}
     found = {where: _by_id[id(array)] for where, array in arrays.items() if id(array) in _by_id}

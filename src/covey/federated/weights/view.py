@@ -8,7 +8,7 @@ import numpy as np
 
 from covey.core.arrays import Arrays
 from covey.core.errors import UsageError, sample
-from covey.federated.weights.roles import Role
+from covey.federated.weights.roles import ArrayRole
 
 
 class Weight(NamedTuple):
@@ -17,8 +17,8 @@ class Weight(NamedTuple):
     is_parameter: bool = False  # if it is not trainable: it has been frozen, and is no buffer
 
     @property
-    def role(self) -> Role:
-        return Role.TRAINED if self.trainable else Role.FROZEN if self.is_parameter else Role.BUFFER
+    def role(self) -> ArrayRole:
+        return ArrayRole.TRAINED if self.trainable else ArrayRole.FROZEN if self.is_parameter else ArrayRole.BUFFER
 
 
 @dataclass(frozen=True)

@@ -201,3 +201,5 @@ def test_a_scripts_own_checkpoint_in_its_working_folder_follows_it_to_another_no
     cluster("wait", job)
     assert cluster("pull", job, "--out=out").stdout == "out/work/ckpt/last.pt\n"
     assert (covey.folder / "out/work/ckpt/last.pt").read_text() == "first-second"
+    assert "going on from 1 file in out" in cluster("launch", "--out=out", "--resume", "train.py").stderr
+    assert (covey.folder / "out/work/ckpt/last.pt").read_text() == "first-second-second"

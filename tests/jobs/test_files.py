@@ -1,13 +1,16 @@
 """What a job writes comes back, to those who may see it, and as it was written."""
 
 import hashlib
+import os
 import signal
 from pathlib import Path
 
 import pytest
 
-from covey.core.errors import Damaged
+from covey.core.blobs import Blobs
+from covey.core.errors import Damaged, UsageError
 from covey.jobs import ScriptJob
+from covey.protocol import bundle, earlier_files
 from covey.protocol.link import Rejected
 from tests.cluster import Cluster, in_small_mount
 from tests.conftest import Command
@@ -71,6 +74,49 @@ def test_working_files_come_back_to_the_submitter_and_what_is_too_large_stays_on
     for path in ("work/a/b/model.pt", f"model/public?digest={digest}", f"other?digest={digest}"):
         with pytest.raises(Rejected):
             here.cluster.api("GET", f"/v1/jobs/{job.id}/outputs/{path}", token=viewer)
+
+
+def test_a_resumed_job_goes_on_from_the_files_that_were_pulled(here, tmp_path, capsys):
+    code = """
+        if not os.path.exists("a/snapshot.pt"):
+            os.mkdir("a")
+            (checkpoints / "step").write_text("7")
+            Path("empty").touch()
+            Path("a/snapshot.pt").write_text("first")
+            os.utime("a/snapshot.pt", (1000, 1000))
+            print("saved")
+            until("never")
+        (model / "seen").write_text(f"{os.path.getmtime('a/snapshot.pt')} {(checkpoints / 'step').read_text()}")
+        Path("a/snapshot.pt").write_text(Path("a/snapshot.pt").read_text() + " second")
+    """
+    out = tmp_path / "out"
+    first = here.submit(code, out=out, resume=True)
+    here.see(first, "saved")
+    first.cancel()
+    here.submit("until('never')", out=out, resume=True).cancel()
+    assert f"run `covey pull {first.id} --out {out}`" in capsys.readouterr().err
+
+    first.pull(out)
+    (out / "work/puppet.py").write_text("raise SystemExit('older than the code that is sent')")
+    os.utime(out / "work/puppet.py", (1000, 1000))
+    here.submit(code, out=out, resume=True).wait(60, quiet=True)
+    (out / "work/puppet.py").unlink()
+    assert texts(out) == {
+        "work/a/snapshot.pt": "first second",
+        "work/empty": "",
+        "checkpoints/step": "7",
+        "model/seen": "1000.0 7",
+    }
+
+
+@pytest.mark.parametrize("times", ["", "[]", '{"work/a": "1"}', '{"work/b": 1}', '{"times.json": 1}'])
+def test_a_bundle_of_earlier_files_with_a_wrong_list_is_refused(tmp_path, times):
+    (tmp_path / "work").mkdir()
+    (paths := [tmp_path / "work/a", tmp_path / "times.json"])[0].touch()
+    paths[1].write_text(times)
+    bundle.pack(tmp_path, paths, paths[1], tmp_path / "bundle")
+    with pytest.raises(UsageError, match="the bundle of the earlier job's files"):
+        earlier_files.unpack(tmp_path / "bundle", Blobs(tmp_path / "blobs"))
 
 
 @pytest.mark.parametrize("to_url", [False, True])

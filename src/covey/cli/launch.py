@@ -181,8 +181,6 @@ def _submit(entry: str, options: "LaunchOptions", nodes: tuple[int, int], given:
     if "resume" in given and is_folder:
         out = places.expanded(given.setdefault("out", str(runs.default_out(name, resume=True))))
         earlier = latest_files(out / CHECKPOINTS, None if options.force else given["args"])
-        if not earlier and "server" in given:
-            say(f"{out} holds nothing to go on from, so the job starts afresh")
     elif "detach" in given and is_folder and "out" in given:
         raise UsageError("--detach writes nothing; when the job is done, use `covey pull ID --out DIR`")
     if not (server := given.setdefault("server", None)):

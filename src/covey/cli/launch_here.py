@@ -18,7 +18,7 @@ from covey.elastic.launching.alone import run_alone
 from covey.elastic.launching.history import History
 from covey.elastic.launching.settings import Settings, input_variables
 from covey.protocol.advice import suggestions
-from covey.protocol.pulling import holds_a_run
+from covey.protocol.pulling import NOTHING_TO_RESUME, holds_a_run
 from covey.protocol.states import OUTPUT_FOLDERS, Cause, new_id
 from covey.protocol.training import LaunchOptions
 
@@ -75,7 +75,7 @@ def _claimed(place: str | None, name: str, *, resume: bool) -> Iterator[Path]:
                     f"{out} holds another run; go on from its checkpoints with --resume, or choose another --out"
                 )
             if resume and not has_run:
-                say(f"covey: {out} holds nothing to go on from, so the job starts afresh")
+                say(f"covey: {out} {NOTHING_TO_RESUME}")
             for folder in [*made, *(out / name for name in OUTPUT_FOLDERS if not (out / name).exists())]:
                 folder.mkdir(exist_ok=True)
                 stack.callback(_remove_if_empty, folder)

@@ -96,7 +96,7 @@ def submit(
             raise UsageError("--detach and --sign need a coordinator; name one with COVEY_SERVER or --server")
         if not (server or "engine" in options) and (idle := sorted(options.keys() & {"group", "priority", "strategy"})):
             say(f"with no coordinator this command has a queue of its own, so {idle[0]} has no effect")
-        if detach and "://" not in str(options.get("out", "://")):
+        if detach and not options.get("resume") and "://" not in str(options.get("out", "://")):
             raise UsageError("--detach writes nothing; when the job is done, use `covey pull ID --out DIR`")
         if not server:
             interrupt_on_signals(once=False)

@@ -22,7 +22,7 @@ from covey.coordinator.store.database import Conflict
 from covey.core import files
 from covey.core.blobs import Blobs, digest_of, is_digest
 from covey.core.errors import CoveyError, Damaged
-from covey.protocol import stored_files
+from covey.protocol import earlier_files, stored_files
 from covey.protocol.messages import Output
 from covey.protocol.states import MAX_OUTPUT_FILES
 from covey.protocol.stored_files import Change, StoredFile, Writer
@@ -61,6 +61,12 @@ class Archive:
         """Make all the changes at once, and durably. The new files' blobs have been handed in."""
         async with self._turns[job]:
             await asyncio.to_thread(self._change, job, changes, writer)
+
+    async def begin_with(self, job: str, bundle: Path, writer: Writer) -> None:
+        """Give a job that is yet to be queued the files of an earlier one, for its nodes to restore."""
+        async with self._turns[job]:
+            found = await asyncio.to_thread(earlier_files.unpack, bundle, self.blobs(job))
+            await asyncio.to_thread(self._change, job, {name: Change(file) for name, file in found.items()}, writer)
 
     def record_run(self, job: str, digests: Mapping[str, str] | None = None) -> None:
         """Record the checksums of a federated job's outputs. Call it when nothing writes to them any more.

@@ -10,7 +10,7 @@ from covey.core.errors import UsageError
 from covey.core.sources import files_of, local_sources
 from covey.core.terminal import name_from, say
 from covey.jobs import options as read
-from covey.jobs import venue
+from covey.jobs import resuming, venue
 from covey.jobs.handle import Job
 from covey.jobs.kinds import choose_out, out_fields, requirements_of
 from covey.jobs.parcels import Parcels
@@ -19,7 +19,6 @@ from covey.protocol import packing, pulling
 from covey.protocol.configs import config_files
 from covey.protocol.reading import explained
 from covey.protocol.specs import ElasticSpec, Pool
-from covey.protocol.states import PULLED_MARK
 from covey.protocol.training import LaunchOptions
 from covey.runtimes import requirements
 from covey.runtimes.choice import check_holds, choose
@@ -42,6 +41,9 @@ def submit_elastic(
         parcels.stays_here = in_place  # its inputs can stay where they are
         if runtime := choose(given["runtime"], server) if "runtime" in given else None:
             check_holds(runtime, fields["requirements"])
+        earlier_files = None
+        if server and given.get("resume") and isinstance(out, Path):
+            earlier_files = resuming.pack_earlier(out, parcels, fields.get("code"), earlier)
         spec = ElasticSpec(
             **fields,
             runtime=runtime,
@@ -54,6 +56,7 @@ def submit_elastic(
             secrets=list(values),
             inputs={name: parcels.input(name, place) for name, place in given.get("inputs", {}).items()},
             checkpoints=parcels.pack(earlier[0].parent, earlier, earlier[0]) if earlier and not in_place else None,
+            earlier_files=earlier_files,
             **out_fields(out if "://" in str(out) else None, given, in_place=False),
         )
         (envelope := Envelope(name_from(given["name"]), scheduling, values, parcels)).check(spec)
@@ -65,8 +68,8 @@ def submit_elastic(
             out = choose_out(dict(given), given["name"], is_here=True)
             spec = spec.model_copy(update=out_fields(out, given, in_place=in_place))
         id = envelope.send(spec, server, given.get("sign"))["id"]
-    if isinstance(out, Path) and out.is_dir() and given.get("resume"):
-        (out / PULLED_MARK).write_text(id)
+    if isinstance(out, Path) and given.get("resume"):
+        resuming.mark(out, id)
     return Job._submitted(id, server, engine, out)
 
 

@@ -11,7 +11,7 @@ from covey.core.errors import UsageError
 from covey.core.sources import local_sources
 from covey.core.terminal import name_from, say
 from covey.jobs import options as read
-from covey.jobs import venue
+from covey.jobs import resuming, venue
 from covey.jobs.handle import Job
 from covey.jobs.options import Options, Place
 from covey.jobs.parcels import Parcels, url_of
@@ -19,7 +19,7 @@ from covey.jobs.sending import Envelope
 from covey.protocol import packing, pulling
 from covey.protocol.configs import config_files
 from covey.protocol.reading import explained, refuse_unknown
-from covey.protocol.specs import Container, CustomSpec
+from covey.protocol.specs import Container, CustomSpec, Script
 from covey.protocol.states import KEPT_FOLDERS, NEVER_FITS, EngineName
 from covey.runtimes import requirements as needs
 from covey.runtimes.choice import check_holds, choose
@@ -58,8 +58,15 @@ class _CustomJob(ABC):
             if given.get("resume") and not (server or parcels.stays_here or "://" in str(given.get("out"))):
                 raise UsageError(f"the engine {engine} can resume only from an `out` URL")
             out = choose_out(given, name, is_here=not server)
-            spec = CustomSpec(**dict(spec) | out_fields(out, given, in_place=parcels.stays_here))
+            fields = out_fields(out, given, in_place=parcels.stays_here)
+            resumed = out if server and given.get("resume") and isinstance(out, Path) else None
+            if resumed:
+                code = spec.program.code if isinstance(spec.program, Script) else None
+                fields["earlier_files"] = resuming.pack_earlier(resumed, parcels, code)
+            spec = CustomSpec(**dict(spec) | fields)
             queued = envelope.send(spec, server, given.get("sign"))
+        if resumed:
+            resuming.mark(resumed, queued["id"])
         job = Job._submitted(queued["id"], server, engine, out)
         if not server and NEVER_FITS in (queued["reason"] or ""):
             job.cancel()
@@ -199,24 +206,21 @@ def choose_out(given: dict[str, Any], name: str, *, is_here: bool) -> Path | str
     resume, place = given.get("resume", False), read.word(given.get("out", ""), "out")
     if not isinstance(resume, bool):
         raise UsageError("resume takes true or false")
-    if resume and not is_here and "://" not in place:
-        raise UsageError(
-            "a job on a coordinator is retried with its checkpoints; it can resume another's only from an `out` URL"
-        )
-    if "://" in place or not (place or is_here):
+    if "://" in place or not (place or is_here or resume):
         return place or None
     with files.using(Path(place)):
         if not (place or resume):
             return runs.claim_out(name)
         out = places.expanded(place) if place else runs.default_out(name, resume=True)
         if not is_here:
-            pulling.check_out(out, None)
+            if not resume:
+                pulling.check_out(out, None)
         elif pulling.holds_a_run(out, KEPT_FOLDERS) and not resume:
             raise UsageError(
                 f"{out} holds another run; go on from its checkpoints with --resume, or choose another --out"
             )
         elif resume and not pulling.holds_a_run(out, KEPT_FOLDERS):
-            say(f"{out} holds nothing to go on from, so the job starts afresh")
+            say(f"{out} {pulling.NOTHING_TO_RESUME}")
         out.mkdir(parents=True, exist_ok=True)
     return out
 

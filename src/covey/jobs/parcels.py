@@ -1,7 +1,7 @@
 """The folders that go with a job, as bundles."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from covey.core import places, remote
 from covey.core.blobs import digest_of
 from covey.core.errors import UsageError
 from covey.core.units import show_size
-from covey.protocol import bundle
+from covey.protocol import bundle, earlier_files
 from covey.protocol.following import patiently
 from covey.protocol.link import Link
 from covey.protocol.transfers import upload
@@ -20,11 +20,24 @@ class Parcels:
         self.stays_here = stays_here  # the job runs on this machine, so folders can be used where they lie
         self._scratch = scratch
         self._archives: dict[str, Path] = {}
+        self._contents: dict[str | None, tuple[Path, list[Path]]] = {}
 
-    def pack(self, root: Path, paths: Iterable[Path], entry: Path) -> str:
-        bundle.pack(root, paths, entry, archive := self._scratch / os.urandom(4).hex())
+    def pack(self, root: Path, paths: Iterable[Path], entry: Path, stand_in: Path | None = None) -> str:
+        paths = list(paths)
+        bundle.pack(root, paths, entry, archive := self._scratch / os.urandom(4).hex(), stand_in)
         self._archives[digest := digest_of(archive)[0]] = archive
+        self._contents[digest] = (root, paths)
         return digest
+
+    def pack_outputs(self, out: Path, paths: Collection[Path]) -> str:
+        """Bundle an earlier job's files, with their times."""
+        earlier_files.write_times(out, paths, times := self._scratch / earlier_files.TIMES)
+        return self.pack(out, paths, out / earlier_files.TIMES, times)
+
+    def contents(self, digest: str | None) -> dict[Path, Path]:
+        """The files of one of these bundles, by their names within it."""
+        root, paths = self._contents.get(digest, (Path(), []))
+        return {Path(os.path.relpath(path, root)): path for path in paths}
 
     def input(self, name: str, place: str) -> str:
         """All of a folder goes, whatever git ignores: data is usually among that."""

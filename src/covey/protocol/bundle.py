@@ -60,17 +60,24 @@ def pack(root: Path, files: Iterable[Path], entry: Path, target: Path, stand_in:
 
 def unpack(archive: Path, target: Path, *, durable: bool = True) -> Path:
     """Make `target` hold the bundle's files, all at once, and return the entry's path."""
+    with opened(archive) as (bundle, entry):
+        if not _is_whole(bundle, target):
+            _extract(bundle, target, durable)
+    return target / entry
+
+
+@contextmanager
+def opened(archive: Path) -> Iterator[tuple[zipfile.ZipFile, str]]:
+    """Give a bundle whose names and sizes have been checked, and its entry's name."""
     with archive.open("rb") as stream:
         try:
             _check_index(stream)
             with zipfile.ZipFile(stream) as bundle:
                 entry = _read_manifest(bundle.comment)
                 _check_members(bundle.infolist(), entry)
-                if not _is_whole(bundle, target):
-                    _extract(bundle, target, durable)
+                yield bundle, entry
         except _DAMAGE as error:
             raise _refusal(f"is damaged or is not a zip ({error})") from None
-    return target / entry
 
 
 def _name_of(path: Path, root: Path) -> str:

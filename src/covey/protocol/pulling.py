@@ -17,6 +17,8 @@ from covey.protocol.states import KEPT_FOLDERS, OUTPUT_FOLDERS, PULLED_MARK, SIG
 from covey.protocol.stored_files import StoredFile
 from covey.protocol.transfers import download
 
+# For a job that runs in the user's own folder, where we cannot tell what it will load.
+NOTHING_TO_RESUME = "holds nothing to go on from, so the job starts afresh unless it loads a checkpoint from elsewhere"
 _NAMES_SHOWN = 1000
 
 

@@ -134,6 +134,9 @@ class ReplicatedSpec(Strict):
     inputs: Annotated[dict[Label, Folder], Field(max_length=20)] = {}
     out: Url | None = Field(default=None, description="The coordinator keeps the outputs if this is left out.")
     resume: bool = Field(default=False, description="Go on from the files that another job has left in `out`.")
+    earlier_files: Digest | None = Field(
+        default=None, description="A bundle of another job's outputs, to go on from where there is no `out`."
+    )
     signer: Words | None = None
     signature: Words | None = None
 
@@ -141,6 +144,8 @@ class ReplicatedSpec(Strict):
     def _check_variables(self) -> Self:
         if both := self.env.keys() & set(self.secrets):
             raise ValueError(f"{min(both)} is both a variable and a secret")
+        if self.earlier_files and self.out:
+            raise ValueError("earlier_files does not go with out")
         if len(self.model_dump_json(exclude={"hyperparameters"})) > _MAX_SPEC_BYTES:
             raise ValueError("the job's arguments and variables take more than 1 MB; put them in a file")
         return self

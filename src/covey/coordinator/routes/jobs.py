@@ -6,15 +6,18 @@ from typing import Annotated
 from fastapi import APIRouter, HTTPException, Query
 
 from covey.coordinator import resuming
+from covey.coordinator.archive import TooManyFiles
 from covey.coordinator.gate import Submitter, Viewer, Visit
 from covey.coordinator.routes.runtimes import vouch_for
 from covey.coordinator.store import events, jobs
 from covey.coordinator.store.database import Conflict
+from covey.core.errors import UsageError
 from covey.protocol.advice import RUNS_CONSIDERED, suggestions
 from covey.protocol.fields import Id, Name, Offset
 from covey.protocol.messages import Event, Job
-from covey.protocol.specs import FederatedSpec
+from covey.protocol.specs import FederatedSpec, ReplicatedSpec
 from covey.protocol.states import UNFINISHED, Kind, State, new_id
+from covey.protocol.stored_files import Writer
 from covey.protocol.submission import Submission
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
@@ -41,6 +44,8 @@ async def submit(visit: Submitter, submission: Submission) -> Job:
         folder = coordinator.home.job(id)
         for digest in submission.spec.blobs():
             await coordinator.inbox.deliver(caller.id, digest, folder.blobs)
+        if isinstance(submission.spec, ReplicatedSpec):
+            await _take_earlier_files(visit, id, submission.spec)
         if submission.secrets:  # in a file, since a database keeps what is deleted, in its log and its backups
             secrets = {name: secret.get_secret_value() for name, secret in submission.secrets.items()}
             await asyncio.to_thread(folder.write_secrets, secrets)
@@ -100,6 +105,23 @@ def _check_out_is_free(visit: Visit, submission: Submission) -> None:
         takes_turns = group and group == gang.rules.group
         if theirs.rstrip("/") == spec.out.rstrip("/") and gang.id != submission.id and not takes_turns:
             raise HTTPException(409, f"job {gang.id} writes to that `out` and has not ended; choose another --out")
+
+
+async def _take_earlier_files(visit: Visit, id: str, spec: ReplicatedSpec) -> None:
+    """Make the files that a job goes on from its own, as if an earlier attempt had saved them."""
+    if not spec.earlier_files:
+        return
+    coordinator = visit.coordinator
+    blobs = coordinator.home.job(id).blobs
+    await coordinator.inbox.deliver(visit.caller.id, spec.earlier_files, blobs)
+    bundle = blobs.path(spec.earlier_files)
+    try:
+        await coordinator.archive.begin_with(id, bundle, Writer(spec.replica_names()[0]))
+    except (UsageError, TooManyFiles) as error:
+        raise HTTPException(422, str(error)) from None
+    finally:
+        if spec.earlier_files not in spec.blobs():
+            bundle.unlink(missing_ok=True)
 
 
 async def _to_resume(visit: Visit, submission: Submission) -> Job | None:

@@ -76,6 +76,20 @@ def test_working_files_come_back_to_the_submitter_and_what_is_too_large_stays_on
             here.cluster.api("GET", f"/v1/jobs/{job.id}/outputs/{path}", token=viewer)
 
 
+def test_files_above_the_working_folder_are_listed_and_stay_on_the_node(here):
+    job = here.submit(
+        """
+        for folder in ("../save/objects", "../../out"):
+            os.makedirs(folder)
+            Path(folder, "m.pkl").write_text(folder)
+        """
+    )
+    job.wait(quiet=True)
+    assert "as outside that folder: ../../out/m.pkl, ../save/objects/m.pkl. Node n0 keeps them" in job.logs()
+    kept = texts(here.cluster.covey.folder / "n0/kept" / job.id)
+    assert kept == {"_up/save/objects/m.pkl": "../save/objects", "_up/_up/out/m.pkl": "../../out"}
+
+
 def test_a_resumed_job_goes_on_from_the_files_that_were_pulled(here, tmp_path, capsys):
     code = """
         if not os.path.exists("a/snapshot.pt"):

@@ -1,6 +1,7 @@
 """Saving and restoring a job's files, through a real `out` URL."""
 
 import os
+import shutil
 
 import pytest
 from hypothesis import given
@@ -179,6 +180,33 @@ def test_what_a_save_that_was_cut_short_has_stored_is_deleted_with_its_file(tmp_
     (host.folder / "checkpoints/a").rename(host.folder / "checkpoints/b")
     host.save()
     assert contents(tmp_path / "out") == {"checkpoints/b": "1"}
+
+
+def test_a_saved_file_may_become_a_folder_and_a_file_again(tmp_path):
+    host = Host(tmp_path).save({"checkpoints/last": "1"})
+    (host.folder / "checkpoints/last").unlink()
+    host.save({"checkpoints/last/rank/0": "2"})
+    assert contents(tmp_path / "out") == {"checkpoints/last/rank/0": "2"}
+    shutil.rmtree(host.folder / "checkpoints/last")
+    with (host.folder / "checkpoints/open").open("w"):
+        host.save({"checkpoints/last": "3"})
+    (host := Host(tmp_path)).restore()
+    assert contents(host.folder) == {"checkpoints/last": "3"}
+
+
+def test_an_unreadable_folder_is_listed(tmp_path, monkeypatch):
+    host, scandir = Host(tmp_path, limits=Limits(100)), os.scandir
+    host.write({"work/locked/a.pt": "", "work/b.pt": ""})
+
+    def refusing(path):  # as file modes do not stop root
+        if path == host.folder / "work/locked":
+            raise PermissionError
+        return scandir(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", refusing)
+        survey = host.mirror.survey()
+    assert (list(survey.chosen), survey.left_out) == (["work/b.pt"], {Reason.SPECIAL: ["work/locked/"]})
 
 
 def test_any_number_of_ignored_checkpoints_comes_back_but_not_of_ignored_samples(tmp_path):

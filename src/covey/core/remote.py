@@ -59,6 +59,9 @@ class Folder:
         """Copy a file from this machine. On a file system it keeps its time, and appears only when it is whole."""
         self._make_parent(name)
         if self._local:
+            if not (self._local / name).is_symlink():
+                for folder, _, _ in os.walk(self._local / name, topdown=False):  # one whose files have been deleted
+                    Path(folder).rmdir()
             with files.replacing(self._local / name) as draft:
                 shutil.copy2(source, draft)
         else:

@@ -6,7 +6,7 @@ and behind an `out` URL.
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,6 +76,19 @@ def place(name: str, change: Change, writer: Writer, stored: Mapping[str, Stored
 def _is_anothers(name: str, current: StoredFile, change: Change, writer: Writer) -> bool:
     """Whether another replica has saved a version that this writer has not built on."""
     return may_conflict(name) and current.replica not in ("", writer.replica) and current.digest != change.restored
+
+
+def in_the_way(old: Collection[str], new: Collection[str]) -> list[str]:
+    """The old files that lie where a new one needs a folder, or in a folder that a new one replaces."""
+    if not (old and new):
+        return []
+    names, folders = set(new), {folder for name in new for folder in _folders_of(name)}
+    return [name for name in old if name in folders or not names.isdisjoint(_folders_of(name))]
+
+
+def _folders_of(name: str) -> list[str]:
+    parts = name.split("/")
+    return ["/".join(parts[:count]) for count in range(1, len(parts))]
 
 
 def may_conflict(name: str) -> bool:

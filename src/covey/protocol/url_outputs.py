@@ -110,10 +110,14 @@ def store(url: str, job: str, record: str, writer: tuple[str, bool], changes: Ch
             deletes += placement.deletes
         saved = {name: file for name, (_, file) in puts.items()}
         records.write(record, dict.fromkeys(deletes), pending=saved)
+        replaced = set(stored_files.in_the_way(deletes, puts))
+        for name in replaced:
+            folder.delete(name)
         for name, (path, _) in puts.items():
             folder.put(path, name)
         for name in deletes:
-            folder.delete(name)
+            if name not in replaced:
+                folder.delete(name)
         records.write(record, saved, pending={})
 
 

@@ -106,9 +106,11 @@ class Mirror:
             self._busy_since = {name: self._busy_since.get(name, now) for name in busy}
             is_writing = any(now - since < _WRITING_SECONDS for since in self._busy_since.values())
             deleted = [name for name in self._in_step if name.split("/")[0] in folders and name not in here]
-            deleted = [] if is_writing else deleted  # an old checkpoint stays until the new one is whole
+            replaced = stored_files.in_the_way(deleted, taken)
+            deleted = replaced if is_writing else deleted  # an old checkpoint stays until the new one is whole
             oldest_first = sorted(taken, key=taken.__getitem__)
-            new = {name: self._describe(name, taken[name]) for name in oldest_first} | dict.fromkeys(deleted)
+            described = {name: self._describe(name, taken[name]) for name in oldest_first}
+            new = dict.fromkeys(replaced) | described | dict.fromkeys(deleted)
             if new:
                 changes = {name: Change(file, self._restored.get(name)) for name, file in new.items()}
                 self._in_step |= dict.fromkeys(taken, _UNSURE)  # a store that is cut short may have kept some

@@ -4,7 +4,6 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -36,6 +35,7 @@ class Reason(StrEnum):
 
     LIMIT = "past a limit"
     IGNORED = "ignored by a .gitignore"
+    OUTSIDE = "outside that folder"
     CACHE = "caches or environments"
     SECRET = "credentials"
     SPECIAL = "links to elsewhere, special or unreadable files, or unprintable names"
@@ -60,12 +60,15 @@ class Survey:
 class WorkingMirror(Mirror):
     """Mirrors `folder/work`, less the files that were sent with the job and are unchanged.
 
-    Make it before the job's first process starts.
+    Make it before the job's first process starts. `folders_above` counts the folders, from `folder` upwards, that hold
+    nothing but what the job writes there.
     """
 
-    def __init__(self, folder: Path, staging: Path, limits: Limits) -> None:
+    def __init__(self, folder: Path, staging: Path, limits: Limits, folders_above: int = 0) -> None:
         super().__init__(folder, staging, [WORK])
         self.limits, self.path = limits, self.folder / WORK
+        self._folders_above = folders_above
+        self.top = self.path.parents[folders_above - 1] if folders_above else self.folder
         self.path.mkdir(parents=True, exist_ok=True)
         self._sent = super()._scan([WORK])
 
@@ -87,6 +90,14 @@ class WorkingMirror(Mirror):
             survey.left_out[Reason.LIMIT if name in wanted else Reason.IGNORED].append(name)
         return survey
 
+    def outside(self) -> Iterator[str]:
+        """The files that the job has written above its working folder, by names such as `work/../save/model.pt`."""
+        for parent, inner, names in os.walk(self.top) if self._folders_above else ():
+            inner[:] = [name for name in inner if Path(parent, name) != self.path]
+            for path in (Path(parent, name) for name in names if not packing.is_secret(name)):
+                if path.is_file():
+                    yield f"{WORK}/{os.path.relpath(path, self.path)}"
+
     def _wants(self, name: str, file: StoredFile, job: str) -> bool:
         if name in self._sent and self._stamp(name) == self._sent[name]:
             return file.job in ("", job)  # what this job was sent with is newer than what an earlier job has left
@@ -103,7 +114,7 @@ class WorkingMirror(Mirror):
         queue = [(WORK, packing.IgnoreRules(), False)]
         while queue:
             parent, inherited, parent_is_ignored = queue.pop()
-            with suppress(OSError):  # the job may delete a folder at any moment
+            try:
                 rules = inherited.within(self.folder / parent)
                 for entry in list(os.scandir(self.folder / parent)):
                     name, is_folder = f"{parent}/{entry.name}", entry.is_dir(follow_symlinks=False)
@@ -116,6 +127,10 @@ class WorkingMirror(Mirror):
                         queue.append((name, rules, is_ignored))
                     else:
                         yield name, is_ignored
+            except (FileNotFoundError, NotADirectoryError):
+                continue  # the job may delete a folder at any moment
+            except OSError:
+                survey.left_out[Reason.SPECIAL].append(f"{parent}/")
 
     @staticmethod
     def _never_kept(name: str, entry: os.DirEntry[str], is_folder: bool) -> Reason | None:

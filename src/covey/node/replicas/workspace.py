@@ -17,6 +17,8 @@ from covey.protocol.bundle import unpack
 from covey.protocol.specs import Container, CustomSpec, ElasticSpec, Script
 from covey.protocol.states import DATA, OUTPUT_FOLDERS, WORK
 
+_FOLDERS_ABOVE = 4  # that hold only the working folder, so that a path such as ../../save meets none of our files
+
 
 class Workspace:
     """The job's code, inputs, working folder and output folders on this node."""
@@ -32,7 +34,7 @@ class Workspace:
         self.has_data_for_each_replica = isinstance(spec, CustomSpec) and len(spec.needs()) > 1
         shared = [name for name in OUTPUT_FOLDERS if name != DATA or not self.has_data_for_each_replica]
         self.mirror = None if in_place else Mirror(self.out, path / "staging", shared)
-        self.working_folder = path / "start" / WORK
+        self.working_folder = path.joinpath(*["start"] * _FOLDERS_ABOVE, WORK)
         self.running: set[str] = set()  # the replicas that have processes
         self.ranks: set[int] = set()  # of all the replicas that it has had
         self.claim = Claim()
@@ -45,7 +47,9 @@ class Workspace:
         """None if the job starts in a folder that is not ours. Call it once the job's code is in place."""
         with self._turn:
             if self.works_here and not self._working:
-                self._working = WorkingMirror(self.working_folder.parent, self.path / "working-staging", limits)
+                self._working = WorkingMirror(
+                    self.working_folder.parent, self.path / "working-staging", limits, _FOLDERS_ABOVE
+                )
             return self._working
 
     def take_gpus(self, count: int, among: Sequence[str]) -> list[str] | None:

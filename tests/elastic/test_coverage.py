@@ -74,6 +74,25 @@ def test_a_script_that_trains_with_no_loop_of_its_state_is_refused(covey, change
     assert (done.stdout, "trains outside state.batches()" in done.stderr) == (reached, True)
 
 
+def test_a_warm_up_may_come_before_a_loop_in_an_installed_package(covey):
+    (covey.folder / "site-packages").mkdir()
+    covey.write("site-packages/trainer.py", "def fit(state): print(len(list(state.batches(3, batch_size=1))))")
+    source = """
+        import os, sys
+        import torch
+        from covey import elastic
+
+        sys.path.append(os.path.abspath("site-packages"))
+        import trainer
+
+        model = torch.nn.Linear(1, 1)
+        state = elastic.State(model=model)
+        torch.optim.SGD(model.parameters()).step()
+        trainer.fit(state)
+    """
+    assert covey("launch", covey.write("a.py", source)).stdout == "3\n"
+
+
 @given(st.integers(2, 40_000), st.data())
 def test_a_tensor_differs_among_ranks_if_two_numbers_have_changed_places(length, data):
     import torch

@@ -19,7 +19,8 @@ _DIGEST_MARK = "sha256:"
 def recorded(words: Sequence[str]) -> Arguments:
     """Group the words by flag, so that the order of flags and `--a=1` for `--a 1` make no difference.
 
-    People share checkpoints, and an argument may be a key. So any value but a number is recorded as a digest.
+    People share checkpoints, and an argument may be a key. So any value but a number is recorded as a digest. That
+    hides a long random key, but not a password that can be guessed.
     """
     arguments: Arguments = {}
     flag = ""

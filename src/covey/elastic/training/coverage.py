@@ -35,7 +35,7 @@ class Coverage:
         self._optimizers = [one for one in objects.values() if isinstance(one, torch.optim.Optimizer)]
         for optimizer in self._optimizers:
             self._check_weights(optimizer)
-        self._may_loop = _mentions_batches()
+        self._may_loop = _mentions_batches(_own_files())
         self._at_start: ranks.Checksums | None = None
 
     def watch(self) -> None:
@@ -73,7 +73,7 @@ class Coverage:
             if self._first_steps.setdefault(optimizer, self._step) != self._step:
                 self._check_weights(optimizer)
         elif not (self._has_looped or self._has_trained) and self._trains_ours(optimizer):
-            if not self._may_loop:
+            if not (self._may_loop or _mentions_batches(_installed_files())):
                 raise UsageError(_NO_LOOP)
             self._has_trained = True  # which may be a warm-up
 
@@ -139,9 +139,9 @@ def _shifted(weights: Sequence[Any]) -> Iterator[None]:
             weight.data = original
 
 
-def _mentions_batches() -> bool:
-    """Whether the code that is making the State, or any module in the script's folder, may come to call `batches`."""
-    for file in _own_files():
+def _mentions_batches(files: Iterable[str]) -> bool:
+    """Whether any of these modules may come to call `batches`."""
+    for file in files:
         with suppress(OSError):
             if b".batches" in Path(file).read_bytes():
                 return True
@@ -149,9 +149,21 @@ def _mentions_batches() -> bool:
 
 
 def _own_files() -> Iterable[str]:
+    """The code that is making the State, and the modules that are not installed packages."""
     callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
     yield from (file for file in callers if not is_ours(file))
+    yield from (file for file in _module_files() if "-packages/" not in file)
+
+
+def _installed_files() -> Iterable[str]:
+    """The installed modules that have been imported, but for torch. They are many, so they are read last."""
+    return (
+        file
+        for file in _module_files()
+        if "-packages/" in file and "-packages/torch/" not in file and file.endswith(".py")
+    )
+
+
+def _module_files() -> Iterable[str]:
     files = (vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__"))
-    for file in files:
-        if isinstance(file, str) and "-packages/" not in file and not is_ours(file):
-            yield file
+    return (file for file in files if isinstance(file, str) and not is_ours(file))

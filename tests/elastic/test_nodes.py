@@ -72,7 +72,7 @@ def test_workers_restart_while_the_coordinator_is_down_and_end_with_the_same_byt
 def test_with_every_node_lost_a_new_one_goes_on_from_the_coordinators_copy(cluster, course, unbroken):
     join(cluster.start_server(), "a")
     job = launch(cluster, *course.script("--save-every=20", each_step="if (step, attempt) == (21, 0): until('never')"))
-    wait_until(lambda: any("step-0000000020" in one.read_text() for one in cluster.home.rglob("index.json")), 60)
+    wait_until(lambda: any(b"step-0000000020" in one.read_bytes() for one in cluster.home.rglob("index.json")), 60)
     wait_until(lambda: cluster.job(job)["training"]["step"] == 21)
     cluster.kill(cluster.nodes["a"])
     join(cluster, "b")
@@ -93,7 +93,7 @@ def test_a_node_that_is_left_alone_before_its_peer_has_handed_over_takes_the_coo
     join(cluster, "b")
     (joiner := wait_until(lambda: launcher_on("b"))).suspend()  # in its imports, with no checkpoint yet to restore
     course.open("go")
-    wait_until(lambda: any("step-0000000020" in one.read_text() for one in cluster.home.rglob("index.json")), 60)
+    wait_until(lambda: any(b"step-0000000020" in one.read_bytes() for one in cluster.home.rglob("index.json")), 60)
     wait_until(lambda: cluster.job(job)["training"]["step"] == 21)
     (holder := launcher_on("a")).suspend()
     joiner.resume()

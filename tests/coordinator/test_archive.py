@@ -11,14 +11,14 @@ from covey.coordinator.file_locks import FileLocks, LockHolder
 from covey.coordinator.home import Home
 from covey.coordinator.routes.blobs import Download
 from covey.core.errors import Damaged
-from covey.protocol.stored_files import Change, StoredFile, Writer
+from covey.protocol.stored_files import FileUpdate, StoredFile, Writer
 
 
 def store(archive, name, data):
     digest, blobs = hashlib.sha256(data).hexdigest(), archive.blobs("job")
     blobs.folder.mkdir(parents=True, exist_ok=True)
     blobs.path(digest).write_bytes(data)
-    asyncio.run(archive.change("job", {name: Change(StoredFile(digest, 0))}, Writer("primary")))
+    asyncio.run(archive.change("job", {name: FileUpdate(StoredFile(digest, 0))}, Writer("primary")))
     return digest
 
 

@@ -14,7 +14,7 @@ from covey.node.replicas.mirror import Mirror, Stamp
 from covey.node.replicas.shelves import UrlCaller, UrlShelf
 from covey.node.replicas.working import Limits, Reason, WorkingMirror, within
 from covey.protocol import stored_files, url_outputs
-from covey.protocol.stored_files import Change, StoredFile, Writer
+from covey.protocol.stored_files import FileUpdate, StoredFile, Writer
 from covey.runtimes.launcher import Launcher
 
 
@@ -126,7 +126,7 @@ def test_no_order_of_saves_loses_a_replicas_latest_version(saves):
     for number, (replica, yields, deletes) in enumerate(saves):
         file = None if deletes else StoredFile(str(number), 0, replica=replica)
         writer = Writer(replica, yields and replica != "primary")
-        placement = stored_files.place("work/a", Change(file), writer, stored)
+        placement = stored_files.place("work/a", FileUpdate(file), writer, stored)
         if placement.moves_aside_to:
             stored[placement.moves_aside_to] = stored["work/a"]
         if placement.target:
@@ -164,7 +164,7 @@ def test_a_file_saved_just_before_its_writer_was_lost_is_not_taken_for_damaged(t
     host = Host(tmp_path).save({"checkpoints/a": "old", "checkpoints/b": "old"})
     (host.folder / "checkpoints/b").unlink()
     with monkeypatch.context() as patch:
-        patch.setattr("covey.core.remote.Folder.delete", lambda *_: 1 / 0)
+        patch.setattr("covey.core.remote.RemoteFolder.delete", lambda *_: 1 / 0)
         with pytest.raises(CoveyError):
             host.save({"checkpoints/a": "newer"})
     (host := Host(tmp_path)).restore()

@@ -25,7 +25,7 @@ from covey.core.errors import CoveyError, Damaged
 from covey.protocol import earlier_files, stored_files
 from covey.protocol.messages import Output
 from covey.protocol.states import MAX_OUTPUT_FILES
-from covey.protocol.stored_files import Change, StoredFile, Writer
+from covey.protocol.stored_files import FileUpdate, StoredFile, Writer
 
 FORMAT = 2
 _RECENT_INDEXES = 4
@@ -57,7 +57,7 @@ class Archive:
             file = index.get(name)
         return file if file and digest in (None, file.digest) else None
 
-    async def change(self, job: str, changes: Mapping[str, Change], writer: Writer) -> None:
+    async def change(self, job: str, changes: Mapping[str, FileUpdate], writer: Writer) -> None:
         """Make all the changes at once, and durably. The new files' blobs have been handed in."""
         async with self._turns[job]:
             await asyncio.to_thread(self._change, job, changes, writer)
@@ -66,7 +66,7 @@ class Archive:
         """Give a job that is yet to be queued the files of an earlier one, for its nodes to restore."""
         async with self._turns[job]:
             found = await asyncio.to_thread(earlier_files.unpack, bundle, self.blobs(job))
-            await asyncio.to_thread(self._change, job, {name: Change(file) for name, file in found.items()}, writer)
+            await asyncio.to_thread(self._change, job, {name: FileUpdate(file) for name, file in found.items()}, writer)
 
     def record_run(self, job: str, digests: Mapping[str, str] | None = None) -> None:
         """Record the checksums of a federated job's outputs. Call it when nothing writes to them any more.
@@ -95,7 +95,7 @@ class Archive:
         self._turns.pop(job, None)
         self.locks.forget(job)
 
-    def _change(self, job: str, changes: Mapping[str, Change], writer: Writer) -> None:
+    def _change(self, job: str, changes: Mapping[str, FileUpdate], writer: Writer) -> None:
         blobs, before = self.blobs(job), read_index(self._index_path(job))
         after = dict(before)
         for name, change in changes.items():

@@ -22,7 +22,7 @@ def local_path(url: str) -> Path | None:
     return Path("/", url[len("file://") :]) if url.lower().startswith("file://") else None
 
 
-class Folder:
+class RemoteFolder:
     """A folder behind a URL. Its files are named by their paths within it. Get one from `opened`."""
 
     def __init__(self, url: str) -> None:
@@ -102,10 +102,10 @@ class Folder:
 
 
 @contextmanager
-def opened(url: str) -> Iterator[Folder]:
+def opened(url: str) -> Iterator[RemoteFolder]:
     """Give the folder, and turn whatever its storage raises into a `CoveyError`, except for a full disk."""
     try:
-        yield Folder(url)
+        yield RemoteFolder(url)
     except CoveyError:
         raise
     except Exception as error:  # each kind of storage has errors of its own

@@ -8,7 +8,7 @@ from covey.core.hardware import Accelerator
 from covey.protocol.fields import Count, Digest, FileName, Id, Offset, Seconds, Text, Words
 from covey.protocol.specs import MAX_REPLICAS, CustomSpec, ElasticSpec
 from covey.protocol.states import Cause, Part
-from covey.protocol.stored_files import Change, StoredFile
+from covey.protocol.stored_files import FileUpdate, StoredFile
 from covey.protocol.training import Record
 
 ReplicaId = Annotated[str, Field(pattern="^[0-9a-z-]{5,90}$", description="JOB-RANK-ATTEMPT: one start of a replica.")]
@@ -103,16 +103,16 @@ class FileChange(BaseModel):
     restored: Digest | None = Field(default=None, description="The version that the replica began with.")
 
     @classmethod
-    def of(cls, change: Change) -> Self:
+    def of(cls, change: FileUpdate) -> Self:
         """The message for a change."""
         file = change.file
         status: dict[str, Any] = {"modified": file.modified, "is_executable": file.is_executable} if file else {}
         return cls(digest=file.digest if file else None, restored=change.restored, **status)
 
-    def change(self) -> Change:
+    def change(self) -> FileUpdate:
         """The change, less the file's size, which its blob has."""
         file = StoredFile(self.digest, 0, self.modified, self.is_executable) if self.digest else None
-        return Change(file, self.restored)
+        return FileUpdate(file, self.restored)
 
 
 class FileChanges(BaseModel):

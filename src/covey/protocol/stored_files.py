@@ -31,7 +31,7 @@ class StoredFile:
     job: str = ""  # recorded only where several jobs may write
 
 
-class Change(NamedTuple):
+class FileUpdate(NamedTuple):
     """A file that a node has written, or with None, deleted."""
 
     file: StoredFile | None
@@ -45,7 +45,7 @@ class Writer(NamedTuple):
     yields: bool = False
 
 
-class Placement(NamedTuple):
+class StorePlan(NamedTuple):
     """What a change does to the stored files, in this order."""
 
     moves_aside_to: str | None  # the new name of the version that has the file's name now
@@ -53,7 +53,7 @@ class Placement(NamedTuple):
     deletes: list[str]
 
 
-def place(name: str, change: Change, writer: Writer, stored: Mapping[str, StoredFile]) -> Placement:
+def place(name: str, change: FileUpdate, writer: Writer, stored: Mapping[str, StoredFile]) -> StorePlan:
     """Decide where a change goes, so that no replica's version of a file is lost to another's.
 
     The primary's version keeps the name, or else the latest. The others go under `replicas/`.
@@ -62,18 +62,18 @@ def place(name: str, change: Change, writer: Writer, stored: Mapping[str, Stored
     outdated = [aside] if aside in stored else []
     if current is None or not _is_anothers(name, current, change, writer):
         if change.file is None:
-            return Placement(None, None, [name, *outdated])
-        return Placement(None, name, outdated)
+            return StorePlan(None, None, [name, *outdated])
+        return StorePlan(None, name, outdated)
     if change.file is None:
-        return Placement(None, None, outdated)
+        return StorePlan(None, None, outdated)
     if change.file.digest == current.digest:
-        return Placement(None, name if writer.replica == Part.PRIMARY else None, outdated)
+        return StorePlan(None, name if writer.replica == Part.PRIMARY else None, outdated)
     if writer.yields or current.replica == Part.PRIMARY:
-        return Placement(None, aside, [])
-    return Placement(aside_name(name, current.replica), name, outdated)
+        return StorePlan(None, aside, [])
+    return StorePlan(aside_name(name, current.replica), name, outdated)
 
 
-def _is_anothers(name: str, current: StoredFile, change: Change, writer: Writer) -> bool:
+def _is_anothers(name: str, current: StoredFile, change: FileUpdate, writer: Writer) -> bool:
     """Whether another replica has saved a version that this writer has not built on."""
     return may_conflict(name) and current.replica not in ("", writer.replica) and current.digest != change.restored
 

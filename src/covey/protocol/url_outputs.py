@@ -23,7 +23,7 @@ from covey.core.blobs import digest_of
 from covey.core.errors import CoveyError
 from covey.protocol import stored_files
 from covey.protocol.states import KEPT_FOLDERS, PULLED_MARK, REPLICAS_FOLDER, SIGNS_OF_A_RUN
-from covey.protocol.stored_files import Change, StoredFile, Writer
+from covey.protocol.stored_files import FileUpdate, StoredFile, Writer
 
 FORMAT = 1
 RECORDS = ".covey"
@@ -99,7 +99,7 @@ def store(url: str, job: str, record: str, writer: tuple[str, bool], changes: Ch
         stored = {name: file for name, file in records.latest.items() if file.job == job}
         for name, (fields, restored) in changes.items():
             file = replace(StoredFile(**fields), replica=by.replica, job=job) if fields else None
-            placement = stored_files.place(name, Change(file, restored), by, stored)
+            placement = stored_files.place(name, FileUpdate(file, restored), by, stored)
             if aside := placement.moves_aside_to:
                 with suppress(FileNotFoundError):
                     Path(source, aside).parent.mkdir(parents=True, exist_ok=True)
@@ -124,7 +124,7 @@ def store(url: str, job: str, record: str, writer: tuple[str, bool], changes: Ch
 class _Records:
     """The records of all the writers to a folder."""
 
-    def __init__(self, folder: remote.Folder) -> None:
+    def __init__(self, folder: remote.RemoteFolder) -> None:
         self._folder = folder
         self._records = {name: self._decode(name, data) for name, data in folder.read_all(RECORDS).items()}
         entries = [(*entry, name) for record in self._records.values() for name, entry in record["files"].items()]
@@ -157,7 +157,7 @@ class _Records:
         return record
 
 
-def _owner(folder: remote.Folder) -> str | None:
+def _owner(folder: remote.RemoteFolder) -> str | None:
     with suppress(FileNotFoundError):
         return os.fsdecode(folder.read(PULLED_MARK)[:64]).strip()
     return None

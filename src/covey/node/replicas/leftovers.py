@@ -11,7 +11,7 @@ from pathlib import Path
 from covey.core.errors import counted, sample
 from covey.core.terminal import printable
 from covey.core.units import show_size
-from covey.node.replicas.working import Reason, Survey, WorkingMirror
+from covey.node.replicas.working import Reason, WorkingFiles, WorkingMirror
 from covey.protocol.states import WORK
 
 KEPT_DAYS = 30
@@ -20,7 +20,7 @@ _NAMES_SHOWN = 30
 _FILES_OF_A_FOLDER_SHOWN = 3
 
 
-def settle(mirror: WorkingMirror, survey: Survey, kept: Path, node: str) -> Iterator[str]:
+def settle(mirror: WorkingMirror, survey: WorkingFiles, kept: Path, node: str) -> Iterator[str]:
     """Keep what is ignored, outside or past a limit in the folder `kept`, and yield the lines for the job's log."""
     for reason in Reason:
         if not (names := survey.left_out[reason]):

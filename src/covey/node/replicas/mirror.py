@@ -17,7 +17,7 @@ from covey.node.replicas.fallback import files_to_skip
 from covey.node.replicas.shelves import Shelf
 from covey.protocol import stored_files
 from covey.protocol.states import OUTPUT_FOLDERS, TENSORBOARD
-from covey.protocol.stored_files import Change, StoredFile, Writer
+from covey.protocol.stored_files import FileUpdate, StoredFile, Writer
 
 _QUIET_SECONDS = 2.0  # where the kernel will not say whether a file is being written
 _PASSES = 3
@@ -112,7 +112,7 @@ class Mirror:
             described = {name: self._describe(name, taken[name]) for name in oldest_first}
             new = dict.fromkeys(replaced) | described | dict.fromkeys(deleted)
             if new:
-                changes = {name: Change(file, self._restored.get(name)) for name, file in new.items()}
+                changes = {name: FileUpdate(file, self._restored.get(name)) for name, file in new.items()}
                 self._in_step |= dict.fromkeys(taken, _UNSURE)  # a store that is cut short may have kept some
                 shelf.store(changes, self._staging, writer)
             self._in_step |= taken

@@ -18,7 +18,7 @@ from covey.node.replicas.errands import Errands
 from covey.protocol import stored_files, url_outputs
 from covey.protocol.link import Rejected
 from covey.protocol.replicas import MAX_CHANGES, FileChange, FileChanges
-from covey.protocol.stored_files import Change, StoredFile, Writer
+from covey.protocol.stored_files import FileUpdate, StoredFile, Writer
 from covey.runtimes.launcher import Launcher
 
 _TURN_SECONDS = 0.2
@@ -33,7 +33,7 @@ class Shelf(Protocol):
     def fetch(self, files: Mapping[str, StoredFile], folder: Path) -> list[str]:
         """Copy files into `folder`, with their times. Return those that are damaged or missing."""
 
-    def store(self, changes: Mapping[str, Change], folder: Path, writer: Writer) -> None:
+    def store(self, changes: Mapping[str, FileUpdate], folder: Path, writer: Writer) -> None:
         """Make the changes, in their order. The new files lie in `folder`."""
 
     def discard(self, files: Mapping[str, StoredFile], writer: Writer) -> None:
@@ -65,7 +65,7 @@ class CoordinatorShelf:
                 bad.append(name)
         return bad
 
-    def store(self, changes: Mapping[str, Change], folder: Path, writer: Writer) -> None:
+    def store(self, changes: Mapping[str, FileUpdate], folder: Path, writer: Writer) -> None:
         # One message at a time, since a blob that has no name yet may be the twin of one that is being replaced.
         for batch in _batches(changes):
             for name, (file, _) in batch.items():
@@ -78,7 +78,7 @@ class CoordinatorShelf:
             self.errands.call("PATCH", "files", FileChanges(files=described, **writer._asdict()))
 
     def discard(self, files: Mapping[str, StoredFile], writer: Writer) -> None:
-        self.store({name: Change(None, file.digest) for name, file in files.items()}, Path(), writer)
+        self.store({name: FileUpdate(None, file.digest) for name, file in files.items()}, Path(), writer)
 
 
 @dataclass
@@ -128,7 +128,7 @@ class UrlShelf:
     def fetch(self, files: Mapping[str, StoredFile], folder: Path) -> list[str]:
         return list(self.call(url_outputs.fetch, self.url, list(files), str(folder)))
 
-    def store(self, changes: Mapping[str, Change], folder: Path, writer: Writer) -> None:
+    def store(self, changes: Mapping[str, FileUpdate], folder: Path, writer: Writer) -> None:
         for batch in _batches(changes):
             described = {name: (file and vars(file), restored) for name, (file, restored) in batch.items()}
             with self._turn_at(list(filter(stored_files.may_conflict, batch))):
@@ -151,6 +151,6 @@ class UrlShelf:
                 self.errands.call("PUT", "file-locks", {"holder": self.record, "names": []})
 
 
-def _batches(changes: Mapping[str, Change]) -> Iterator[dict[str, Change]]:
+def _batches(changes: Mapping[str, FileUpdate]) -> Iterator[dict[str, FileUpdate]]:
     items = list(changes.items())
     return (dict(items[at : at + MAX_CHANGES]) for at in range(0, len(items), MAX_CHANGES))

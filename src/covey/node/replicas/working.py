@@ -50,7 +50,7 @@ class Limits(NamedTuple):
 
 
 @dataclass
-class Survey:
+class WorkingFiles:
     """What a job has made or changed in its working folder."""
 
     chosen: dict[str, Stamp] = field(default_factory=dict)
@@ -72,9 +72,9 @@ class WorkingMirror(Mirror):
         self.path.mkdir(parents=True, exist_ok=True)
         self._sent = super()._scan([WORK])
 
-    def survey(self) -> Survey:
+    def survey(self) -> WorkingFiles:
         """Look through the folder, and sort what is new or changed into what comes back and what does not."""
-        survey, ignored, made = Survey(), set[str](), dict[str, Stamp]()
+        survey, ignored, made = WorkingFiles(), set[str](), dict[str, Stamp]()
         for name, is_ignored in self._walk(survey):
             if not (stamp := self._stamp(name)) or not os.access(f"{self.folder}/{name}", os.R_OK):
                 survey.left_out[Reason.SPECIAL].append(name)
@@ -109,7 +109,7 @@ class WorkingMirror(Mirror):
     def _is_log(self, name: str) -> bool:
         return bool(_GROWING.search(name))
 
-    def _walk(self, survey: Survey) -> Iterator[tuple[str, bool]]:
+    def _walk(self, survey: WorkingFiles) -> Iterator[tuple[str, bool]]:
         """Yield each file's name, and whether it is ignored. Caches and credentials go straight into `survey`."""
         queue = [(WORK, packing.IgnoreRules(), False)]
         while queue:

@@ -23,7 +23,8 @@ def main(run, rounds=3, rate=0.5, gate=".", name="note", private=False):
     for round in run.rounds(rounds):
         while round > 2 and not Path(gate).exists():
             time.sleep(0.05)
-        state.model = run.gather(train.bind(state.model, rate), like=state.model, privacy=privacy).value
+        call = train.bind(state.model, rate)
+        state.model = run.gather(call, like=state.model, privacy=privacy, min_clients=1).value
         run.log(loss=1 - state.model["w"][0], **{name: round, f"{name}!": name})
         print(name, round, flush=True)
     return state.model

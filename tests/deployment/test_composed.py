@@ -3,7 +3,8 @@
 import base64
 import json
 import re
-from contextlib import suppress
+import sqlite3
+from contextlib import closing, suppress
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from covey.core import codec, values
 from tests.cluster import outputs
 from tests.deployment import gated_app
 from tests.federated import composed_app
+from tests.processes import wait_until
 
 APP = gated_app.__file__
 
@@ -156,8 +158,12 @@ def test_a_stream_leaves_a_slow_node_behind_and_keeps_its_order_through_a_crash(
     gates.reached("server", 6)  # five rounds have committed while node 2 was at its first task
     gates.reached(1, 2)
     cluster.kill(cluster.server)
-    gates.open()
+    (gates.folder / "hold-1-2").unlink()
     cluster.start_server()
+    with closing(sqlite3.connect(cluster.covey.folder / "coordinator/covey.db")) as db:
+        # The other rounds may take less time than node 2 waits before it tries again.
+        wait_until(lambda: db.execute("SELECT 1 FROM tasks WHERE client = 2 AND report IS NOT NULL").fetchall(), 60)
+    gates.open()
     model, metrics = cluster.finish(id)
 
     *rounds, last = lines(metrics)

@@ -166,6 +166,8 @@ def test_inputs_outputs_and_checkpoints_go_through_s3(s3, stage, tmp_path, monke
     assert f"found {(tmp_path / 'pulled/checkpoints/step').stat().st_mtime}" in second.logs()
     system.pipe("bucket/run/checkpoints/step", b"6")
     said = stage.cluster("pull", job.id, "--out", "again", env=stage.cluster.env | login, status=1).stderr
+    assert f"are job {second.id}'s, not job {job.id}'s" in said
+    said = stage.cluster("pull", second.id, "--out", "again", env=stage.cluster.env | login, status=1).stderr
     assert "damaged or missing, and were not fetched: checkpoints/step." in said
 
     lost = stage.submit('(model / "m").write_text("weights")', out="s3://no-such-bucket/run", secrets=login)

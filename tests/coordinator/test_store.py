@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
@@ -8,6 +11,7 @@ from covey.core.errors import Damaged, UsageError
 from covey.protocol.messages import ExchangeRequest, Report, Terms
 from covey.protocol.states import Kind, Role, State
 from covey.protocol.submission import Submission
+from tests.cluster import in_small_mount
 
 SUBMISSION = Submission(
     name="'); DROP TABLE jobs; --", spec={"bundle": {"digest": "0" * 64}, "clients": 2, "seed": 2**100}
@@ -150,3 +154,17 @@ def test_a_nodes_name_is_its_own_until_it_is_revoked(run):
         run(access.enrol, "north", "hash", "joiner")
     run(access.enrol, "north", "other", "joiner")
     assert [event.actor for event in run(events.listed, None, 0, 10) if event.type == "node_joined"] == ["joiner"] * 2
+
+
+@pytest.mark.services
+def test_a_database_that_cannot_be_opened_for_a_full_disk_says_so(tmp_path):
+    code = f"""if True:
+        import contextlib, pathlib
+        from covey.coordinator.store.database import Database
+        Database("sqlite:///{tmp_path}/db").close()
+        with contextlib.suppress(OSError):
+            pathlib.Path("{tmp_path}/filler").write_bytes(bytes(5 << 20))
+        Database("sqlite:///{tmp_path}/db")
+    """
+    done = subprocess.run([*in_small_mount(tmp_path, 4), sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stderr.splitlines()[-1].endswith("the disk is full")

@@ -16,12 +16,10 @@ from covey.core.errors import CoveyError
 from covey.federated.folder import writing
 from covey.flower import arrays
 from covey.flower.screening import is_finite
-from covey.protocol.states import MODEL
+from covey.protocol.states import BESIDE_THE_APPS, LAST_SENT, MODEL
 
 logger = logging.getLogger("covey")
 
-BESIDE_THE_APPS = "global_model.safetensors"  # where the app has written a model.safetensors of its own
-LAST_SENT = "last_sent.safetensors"
 _STORED_TYPES = {np.dtype(code) for code in "?bBhHiIlLefd"}
 
 Encoded = dict[str, bytes]  # a model's arrays by name, as Flower holds them

@@ -15,8 +15,7 @@ from pathlib import Path
 from covey.core import files
 from covey.core.errors import CoveyError
 from covey.federated.folder import RunFolder, writing
-from covey.flower.model import BESIDE_THE_APPS, LAST_SENT
-from covey.protocol.states import JOURNAL, MODEL, TIMELINE
+from covey.protocol.states import BESIDE_THE_APPS, JOURNAL, LAST_SENT, MODEL, TIMELINE
 
 logger = logging.getLogger("covey")
 

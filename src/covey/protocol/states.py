@@ -15,6 +15,9 @@ SIGNS_OF_A_RUN = (MODEL, METRICS, JOURNAL)
 TIMELINE = "timeline.jsonl"
 REPORT = "report.html"
 REPLACED = "replaced"  # the models that resuming has replaced
+# What a Flower app's model may be called instead.
+BESIDE_THE_APPS = "global_model.safetensors"  # where the app has written a model.safetensors of its own
+LAST_SENT = "last_sent.safetensors"
 # What a custom job leaves.
 MODEL_FOLDER, CHECKPOINTS, TENSORBOARD, DATA = OUTPUT_FOLDERS = ("model", "checkpoints", "logs", "data")
 WORK = "work"  # what it has made or changed in its working folder

@@ -1,6 +1,7 @@
 """Opening the database, migrating it, and running transactions off the event loop."""
 
 import asyncio
+import shutil
 import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 RESTORE = "restore the coordinator's folder and database from one backup, or start anew with another --dir"
+_LEAST_FREE_BYTES = 1 << 20
 
 
 class StoreUnavailable(CoveyError):
@@ -48,7 +50,8 @@ class Database:
                 self.run_now(lambda connection: sqlite.track(_driver(connection)))
                 sa.event.listen(self._engine, "connect", lambda connection, _: sqlite.track(connection))
         except (StoreUnavailable, exc.DatabaseError, sqlite3.Error) as error:
-            raise UsageError(f"cannot open the database {self._engine.url}: {getattr(error, 'orig', error)}") from None
+            cause = self._cause(getattr(error, "orig", error))
+            raise UsageError(f"cannot open the database {self._engine.url}: {cause}") from None
         except util.CommandError:
             raise UsageError(f"the database {self._engine.url} needs a newer Covey than this one") from None
 
@@ -67,7 +70,7 @@ class Database:
                     self._count.record(_driver(connection))
                 return result
         except (exc.OperationalError, exc.InterfaceError) as error:
-            raise StoreUnavailable(f"the coordinator's database failed: {str(error.orig).strip()}") from None
+            raise StoreUnavailable(f"the coordinator's database failed: {self._cause(error.orig)}") from None
         except exc.DatabaseError as error:
             if not sqlite.is_damage(error.orig):
                 raise
@@ -78,6 +81,13 @@ class Database:
     def close(self) -> None:
         self._thread.shutdown()
         self._engine.dispose()
+
+    def _cause(self, error: object) -> str:
+        """SQLite says only "disk I/O error" when it has no room for the index of its log."""
+        is_io_error = getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_IOERR
+        if is_io_error and self._file and shutil.disk_usage(self._file.parent).free < _LEAST_FREE_BYTES:
+            return "the disk is full"
+        return str(error).strip()
 
 
 def _engine(url: str) -> sa.Engine:

@@ -33,7 +33,7 @@ from covey.federated.runner import lead, open_run
 from covey.federated.sites import Sites
 from covey.federated.source import AppFile
 from covey.protocol.link import Link, Rejected, persist
-from covey.protocol.states import MAX_LEFT_OUT, METRICS, MODEL, REPORT, TIMELINE, State
+from covey.protocol.states import BESIDE_THE_APPS, LAST_SENT, MAX_LEFT_OUT, METRICS, MODEL, REPORT, TIMELINE, State
 
 logger = logging.getLogger("covey")
 
@@ -142,7 +142,8 @@ def _identity(app: App, spec: Mapping[str, Any], count: int, values: Mapping[str
 
 def _digests(out: Path) -> dict[str, str]:
     """Of the files that we have just written. The coordinator may come to record the job's outputs much later."""
-    ours = {MODEL: Path.is_file, METRICS: Path.is_file, REPORT: is_report, TIMELINE: is_timeline}
+    plain = dict.fromkeys((MODEL, BESIDE_THE_APPS, LAST_SENT, METRICS), Path.is_file)
+    ours = {**plain, REPORT: is_report, TIMELINE: is_timeline}
     return {name: digest_of(out / name)[0] for name, is_ours in ours.items() if is_ours(out / name)}
 
 

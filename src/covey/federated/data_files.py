@@ -9,6 +9,7 @@ import glob
 import itertools
 import os
 import re
+import stat
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -35,7 +36,7 @@ class DataFiles:
 
     def __init__(self, journal: Journal, values: Iterable[object], *, is_forced: bool) -> None:
         self._journal = journal
-        self._run_folder = journal.folder.parent
+        self._run_folder = journal.folder.parent.resolve()
         self._first_files: dict[str, list[str]] = journal.recall(FIRST_FILES) or {}
         listings = {name: self._list(name) for name in sorted(set(_texts(values)))}
         self._listings = {name: listing for name, listing in listings.items() if listing}
@@ -84,7 +85,7 @@ class DataFiles:
         for path in itertools.islice(paths, _MOST_FILES):
             with suppress(OSError):
                 status = path.stat()
-                if path.is_file() and status.st_size:
+                if stat.S_ISREG(status.st_mode) and status.st_size:
                     listing.append((path, status.st_size, status.st_mtime_ns))
         return listing
 
@@ -94,7 +95,7 @@ class DataFiles:
         matches = glob.iglob(_PLACEHOLDER.sub("*", pattern), recursive=True) if is_pattern else [pattern]  # noqa: PTH207
         for match in sorted(itertools.islice(matches, _MOST_FILES)):
             path = Path(match).resolve()
-            if path.is_relative_to(self._run_folder.resolve()) or Path.cwd().is_relative_to(path):
+            if path.is_relative_to(self._run_folder) or Path.cwd().is_relative_to(path):
                 continue  # a folder such as "." or "/tmp" holds far more than the run's data
             yield Path(match)
             yield from _walk(Path(match))

@@ -49,7 +49,7 @@ def test_the_coordinator_is_killed_at_each_commit_point(covey, cluster):
     assert outputs(covey.folder / "out") == simulated(covey, *flags)
     assert [job["state"] for job in cluster.json("jobs")] == ["succeeded"]
     wait_until(lambda: not [*cluster.home.glob("jobs/*/blobs"), *covey.folder.glob("n?/jobs/*/value*")])
-    assert not list(covey.folder.glob("n?/cache/arguments/*"))
+    wait_until(lambda: not list(covey.folder.glob("n?/cache/arguments/*")))
 
 
 def test_a_restart_of_the_coordinator_repeats_no_task(covey, cluster, gates):

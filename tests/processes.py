@@ -22,11 +22,15 @@ until [ "$(ls *-$$.pid | wc -l)" = 6 ]; do sleep 0.01; done
 
 
 def wait_until(condition, seconds=30):
+    """A condition that is dear to check is checked less often, to leave the cores to what is waited for."""
     give_up = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        began = time.thread_time()
+        if result := condition():
+            return result
         assert time.monotonic() < give_up, "waited in vain"
-        time.sleep(0.01)
-    return result
+        cost = time.thread_time() - began
+        time.sleep(min(0.01 + 30 * cost, 0.1))
 
 
 def living(processes):

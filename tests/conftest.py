@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -73,6 +74,13 @@ class Command:
         for process in self.started:
             process.kill()
             process.wait()
+
+
+@pytest.fixture
+def ram_path():
+    """For tests of hundreds of small runs, which would spend most of their time waiting for the disk."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
 
 
 @pytest.fixture

@@ -16,8 +16,9 @@ from tests.federated import stateful_app
 from tests.federated.apps import attempts, run_server
 
 STORED = Path(__file__).parents[1] / "stored"
-# Every call that changes the disk. SQLite commits in a connection's `__exit__` and checkpoints in `close`.
-WRITES = {"mkdir", "pwrite", "write", "writelines", "ftruncate", "fdatasync", "fsync", "replace", "unlink", "rmdir"}
+# Every call that changes what a killed process leaves, which a sync does not.
+# SQLite commits in a connection's `__exit__` and checkpoints in `close`.
+WRITES = {"mkdir", "pwrite", "write", "writelines", "ftruncate", "replace", "unlink", "rmdir"}
 WRITES |= {"executescript", "__exit__", "close", "serialize_file"}
 
 
@@ -54,16 +55,17 @@ def size_of(folder):
 
 @pytest.mark.services
 @pytest.mark.parametrize("start", range(4))
-def test_a_kill_before_any_write_resumes_to_the_same_bytes(tmp_path, start):
+def test_a_kill_before_any_write_resumes_to_the_same_bytes(ram_path, start):
     settings = {"rounds": 2, "clients": 2}
-    expected = run(tmp_path / "unbroken", settings=settings)
-    files = len(list((tmp_path / "unbroken").rglob("*")))
+    expected = run(ram_path / "unbroken", settings=settings)
+    files = len(list((ram_path / "unbroken").rglob("*")))
     for point in itertools.count(start, 4):
-        out = tmp_path / str(point)
+        out = ram_path / str(point)
         if not killed_at(point, out, settings=settings):
             break
         assert run(out, resume=True, settings=settings) == expected, f"killed at write {point}"
         assert len(list(out.rglob("*"))) == files, f"a kill at write {point} left litter"
+        shutil.rmtree(out)
     assert point > 100
 
 

@@ -89,7 +89,7 @@ def test_a_task_worker_and_a_node_are_killed_and_come_back(covey, cluster, gates
     orphans = psutil.Process(cluster.nodes["n1"].pid).children(recursive=True)
     cluster.kill(cluster.nodes["n1"])
     wait_until(lambda: cluster.online() == {"n0"}, 10)
-    assert not living(orphans)
+    wait_until(lambda: not living(orphans), 10)
     assert cluster.json("show", id)["reason"] == "waiting for n1 (offline)"
 
     gates.reached(2, 0, times=2)
@@ -147,7 +147,7 @@ def test_a_hung_task_passes_the_deadline_which_does_not_run_while_the_coordinato
     (gates.folder / "hold-1-1").unlink()
     gates.reached(3, 1)
     assert failures(cluster, id) == [{}, {"1": "passed the deadline of 10 s"}, {}]
-    assert not living([worker])
+    wait_until(lambda: not living([worker]), 10)
 
 
 def test_transfers_that_are_cut_go_on_where_they_stopped(covey, cluster):

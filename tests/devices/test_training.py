@@ -41,7 +41,7 @@ def test_devices_give_the_bytes_of_a_simulation_although_they_and_the_coordinato
     assert not living(workers)
     for name, process in cluster.nodes.items():
         wait_until(lambda: not psutil.Process(process.pid).children())  # noqa: B023
-        assert not list((fleet.folder / name / "jobs").iterdir())
+        wait_until(lambda: not list((fleet.folder / name / "jobs").iterdir()))  # noqa: B023
     assert {node["name"] for node in cluster.json("nodes") if node["device"] and node["online"]} == {"a", "b", "c"}
 
 

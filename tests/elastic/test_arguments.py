@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from covey.core import arguments
 from covey.core.errors import UsageError
-from covey.elastic import arguments
 
 
 def check(before, now):

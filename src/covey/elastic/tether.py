@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
+from covey.core.arguments import Arguments
 from covey.core.shared import SharedMemory
-from covey.elastic.arguments import Arguments
 from covey.elastic.channel import Channel
 
 

@@ -7,11 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from covey.core import files, linux
+from covey.core import arguments, files, linux
 from covey.core.blobs import PIECE_BYTES, digest_of
 from covey.core.errors import CoveyError, sample
 from covey.core.terminal import say
-from covey.elastic import arguments
 from covey.elastic.header import read_header, reading
 from covey.elastic.launching import queues
 

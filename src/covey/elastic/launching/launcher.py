@@ -9,13 +9,13 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import NamedTuple
 
+from covey.core import arguments
 from covey.core.complaints import Complaints
 from covey.core.errors import CoveyError
 from covey.core.files import DiskError
 from covey.core.keeper import USER_SIGNALS
 from covey.core.supervisor import heeded_stop_signals
 from covey.core.terminal import say
-from covey.elastic import arguments
 from covey.elastic.channel import Message
 from covey.elastic.launching.checkpoints import Checkpoints, arguments_in
 from covey.elastic.launching.leader import Leader

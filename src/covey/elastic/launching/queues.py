@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from covey.core import arguments
+from covey.core.arguments import Arguments
 from covey.core.errors import CoveyError, UsageError
 from covey.core.files import DiskError
-from covey.elastic import arguments
-from covey.elastic.arguments import Arguments
 from covey.elastic.launching import records
 
 FORMAT = 2

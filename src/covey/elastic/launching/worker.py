@@ -12,12 +12,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
-from covey.core import linux
+from covey.core import arguments, linux
 from covey.core.errors import CoveyError, UsageError
 from covey.core.keeper import USER_SIGNALS
 from covey.core.terminal import clipped
 from covey.core.tracebacks import explain
-from covey.elastic import arguments, tether
+from covey.elastic import tether
 from covey.elastic.channel import Channel, Message
 from covey.elastic.tether import Board, Dial, Invocation, Tether
 

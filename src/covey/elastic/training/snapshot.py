@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from covey.core.arguments import Arguments
 from covey.core.errors import CoveyError, UsageError
 from covey.core.values import MAX_DEPTH
-from covey.elastic.arguments import Arguments
 from covey.elastic.header import FORMAT, LENGTH, read_header, reading
 
 _ALIGNMENT = 64

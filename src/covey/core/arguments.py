@@ -29,11 +29,11 @@ def recorded(words: Sequence[str]) -> Arguments:
         if _FLAG.fullmatch(name):
             flag = name
             arguments[flag] = [*arguments[flag], ""] if flag in arguments else []
-            arguments[flag] += [_concealed(value)] if equals else []
+            arguments[flag] += [concealed(value)] if equals else []
         elif value.strip("=") and not flag and _KEY.fullmatch(name):
-            arguments.setdefault(name, []).append(_concealed(value))
+            arguments.setdefault(name, []).append(concealed(value))
         else:
-            arguments.setdefault(flag, []).append(_concealed(word))
+            arguments.setdefault(flag, []).append(concealed(word))
     return arguments
 
 
@@ -51,15 +51,20 @@ def check_unchanged(before: Arguments | None, now: Arguments) -> None:
     """Refuse to go on from a run that had other arguments."""
     if before is None or before == now:
         return
-    flags = [flag for flag in {**before, **now} if before.get(flag) != now.get(flag)]
-    changes = sample([_describe(flag, before.get(flag), now.get(flag)) for flag in flags])
     raise UsageError(
-        f"the checkpoints are of a run with other arguments: {changes}. "
+        f"the checkpoints are of a run with other arguments: {sample(changes(before, now))}. "
         "Add --force before the script to go on from them anyway, or choose another --out"
     )
 
 
-def _concealed(value: str) -> str:
+def changes(before: Arguments, now: Arguments) -> list[str]:
+    """Describe each difference, without any value that is concealed."""
+    flags = [flag for flag in {**before, **now} if before.get(flag) != now.get(flag)]
+    return [_describe(flag, before.get(flag), now.get(flag)) for flag in flags]
+
+
+def concealed(value: str) -> str:
+    """A number or a truth value as it is, and a digest of anything else."""
     if _PLAIN.fullmatch(value):
         return value
     return _DIGEST_MARK + hashlib.sha256(value.encode(errors="surrogatepass")).hexdigest()[:16]

@@ -26,6 +26,7 @@ from covey.jobs import ScriptJob, job_file, options
 from covey.node.owner import Owner
 from covey.protocol import bundle, signing, tokens, url_outputs
 from covey.protocol.messages import Terms
+from covey.protocol.parameters import JobParameters
 from covey.protocol.pilots import Ticket
 from covey.protocol.specs import FederatedSpec, Spec
 from covey.protocol.states import Kind
@@ -50,6 +51,7 @@ def test_each_format_has_a_sample_of_its_latest_version():
         "runtimes/ledger.py": "runtimes-{}",
         "coordinator/archive.py": "job-files-{}",
         "protocol/url_outputs.py": "out-url-{}",
+        "protocol/parameters.py": "parameters-{}",
         "federated/attendance.py": "timeline-{}.jsonl",
     }
     inside_deployments = {"node/identity.py": 2, "node/device/diary.py": 2}
@@ -127,6 +129,13 @@ def test_a_jobs_files_are_listed_from_a_coordinator_and_fetched_from_a_url(tmp_p
     assert url_outputs.fetch(url, list(index), str(tmp_path)) == []
     assert {name: digest_of(tmp_path / name)[0] for name in index} == {name: index[name].digest for name in index}
     assert (tmp_path / "work/a").stat().st_mtime_ns == 10**18
+
+
+def test_a_record_of_a_jobs_parameters_tells_a_change():
+    recorded, data = (STORED / "parameters-1").read_bytes(), {"the input train": "0badf00d"}
+    JobParameters({"--lr": ["1"]}, data).check_against(recorded, "out")
+    with pytest.raises(ValueError, match="--lr was 1 and is now 2"):
+        JobParameters({"--lr": ["2"]}, data).check_against(recorded, "out")
 
 
 def test_a_job_file_means_what_it_did():

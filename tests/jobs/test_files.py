@@ -90,7 +90,7 @@ def test_files_above_the_working_folder_are_listed_and_stay_on_the_node(here):
     assert kept == {"_up/save/objects/m.pkl": "../save/objects", "_up/_up/out/m.pkl": "../../out"}
 
 
-def test_a_resumed_job_goes_on_from_the_files_that_were_pulled(here, tmp_path, capsys):
+def test_a_resumed_job_goes_on_from_the_files_of_the_job_before(here, tmp_path):
     code = """
         if not os.path.exists("a/snapshot.pt"):
             os.mkdir("a")
@@ -104,13 +104,14 @@ def test_a_resumed_job_goes_on_from_the_files_that_were_pulled(here, tmp_path, c
         Path("a/snapshot.pt").write_text(Path("a/snapshot.pt").read_text() + " second")
     """
     out = tmp_path / "out"
-    first = here.submit(code, out=out, resume=True)
+    first = here.submit(code, out=out)
     here.see(first, "saved")
+    with pytest.raises(UsageError, match=f"first run `covey cancel {first.id}`"):
+        here.submit(code, out=out, resume=True)
     first.cancel()
-    here.submit("until('never')", out=out, resume=True).cancel()
-    assert f"run `covey pull {first.id} --out {out}`" in capsys.readouterr().err
+    with pytest.raises(UsageError, match="the hyperparameter lr is new"):
+        here.submit(code, out=out, resume=True, hyperparameters={"lr": 5})
 
-    first.pull(out)
     (out / "work/puppet.py").write_text("raise SystemExit('older than the code that is sent')")
     os.utime(out / "work/puppet.py", (1000, 1000))
     here.submit(code, out=out, resume=True).wait(60, quiet=True)
@@ -228,6 +229,8 @@ def test_another_jobs_out_url_is_refused_unless_it_is_resumed(here, tmp_path):
     assert (here.end(second), here.starts(second)) == ("failed", [])
     assert f"holds the files of job {first.id}; go on from them with --resume" in second.reason
     assert f"are job {first.id}'s" in here.cluster("pull", second.id, "--out", tmp_path / "copy", status=1).stderr
+    changed = here.submit(code, out=url, resume=True, env={"RATE": "5"})
+    assert (here.end(changed), "the variable RATE is new" in changed.reason) == ("failed", True)
     assert here.end(here.submit(code, out=url, resume=True)) == "succeeded"
     assert texts(tmp_path / "out") == {"checkpoints/count": "ii", "work/count": "ii"}
 

@@ -211,7 +211,8 @@ def test_with_no_coordinator_a_job_ends_with_the_command_and_resumes(covey, stra
     wait_until(lambda: not living(tree), 15 if how == "SIGKILL" else 0)
     assert not list(temporary.iterdir())
     assert "holds another run" in covey("submit", "train.py", "--out", "runs/train-1", status=2).stderr
-    resumed = covey("submit", "train.py", "--resume", env=env)
+    assert "an argument without a flag is gone" in covey("submit", "train.py", "--resume", status=2).stderr
+    resumed = covey("submit", "train.py", "--resume", "--force", env=env)
     assert (resumed.stderr, resumed.stdout) == ("resumed with a file from here\n", "runs/train-1\n")
 
 

@@ -54,6 +54,7 @@ Secrets = Annotated[
 ]
 Inputs = Annotated[list[str] | None, option("NAME=DIR", "A folder or a URL. Repeatable.", "--input", "--inputs")]
 Resume = Annotated[bool | None, typer.Option("--resume", help="Go on from the checkpoints in --out.")]
+Force = Annotated[bool | None, typer.Option("--force", help="Resume although the arguments or the data have changed.")]
 Accelerator = Annotated[str | None, option("NAME", "nvidia, amd or ascend; any by default.")]
 
 TensorBoard = Annotated[Path | None, option("DIR", "Also write the metrics for `tensorboard --logdir DIR`.")]

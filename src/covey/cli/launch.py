@@ -60,7 +60,7 @@ def launch(
     unused: Annotated[list[str] | None, typer.Option(*_spellings(*_UNUSED), hidden=True)] = None,
     out: flags.OutOrUrl = None,
     resume: flags.Resume = None,
-    force: Annotated[bool, typer.Option("--force", help="Resume although the script's arguments changed.")] = False,
+    force: flags.Force = None,
     keep_checkpoints: Annotated[int, option("N", "How many stay on disk.")] = 2,
     shared_memory: Annotated[str | None, option("SIZE", "The most that snapshots may take on a node.")] = None,
     hang_timeout: Annotated[
@@ -171,7 +171,9 @@ def _submit(entry: str, options: "LaunchOptions", nodes: tuple[int, int], given:
     from covey.cli.submit import attend, follow
     from covey.core import runs
     from covey.elastic.launching.checkpoints import latest_files
+    from covey.jobs import venue
     from covey.jobs.elastic import submit_elastic
+    from covey.jobs.resuming import fetch_awaited
     from covey.protocol.following import advice, current
     from covey.protocol.states import CHECKPOINTS
     from covey.protocol.training import Record
@@ -180,6 +182,7 @@ def _submit(entry: str, options: "LaunchOptions", nodes: tuple[int, int], given:
     is_folder = "://" not in given.get("out", "")
     if "resume" in given and is_folder:
         out = places.expanded(given.setdefault("out", str(runs.default_out(name, resume=True))))
+        fetch_awaited(out, venue.named(given.get("server")), is_forced=options.force)
         earlier = latest_files(out / CHECKPOINTS, None if options.force else given["args"])
     elif "detach" in given and is_folder and "out" in given:
         raise UsageError("--detach writes nothing; when the job is done, use `covey pull ID --out DIR`")

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -17,9 +18,11 @@ from covey.core.terminal import say
 from covey.elastic.launching.alone import run_alone
 from covey.elastic.launching.history import History
 from covey.elastic.launching.settings import Settings, input_variables
+from covey.protocol import parameters
 from covey.protocol.advice import suggestions
-from covey.protocol.pulling import NOTHING_TO_RESUME, holds_a_run
-from covey.protocol.states import OUTPUT_FOLDERS, Cause, new_id
+from covey.protocol.parameter_record import ParameterRecord
+from covey.protocol.pulling import NOTHING_TO_RESUME, check_nothing_awaited, holds_a_run
+from covey.protocol.states import AWAITED_MARK, OUTPUT_FOLDERS, Cause, new_id
 from covey.protocol.training import LaunchOptions
 
 
@@ -29,10 +32,11 @@ def launch_here(entry: str, options: LaunchOptions, given: dict[str, Any]) -> No
     inputs = {name: places.expanded(place).absolute() for name, place in given["inputs"].items()}
     if missing := [name for name, folder in inputs.items() if not folder.is_dir()]:
         raise UsageError(f"the input {missing[0]!r}: there is no folder {given['inputs'][missing[0]]}")
+    secrets = {}
     if "secrets" in given:  # the workers have all our variables as it is
         from covey.jobs.options import secrets_of
 
-        secrets_of(given)
+        secrets = secrets_of(given)
     if "://" in given.get("out", ""):
         raise UsageError("with no coordinator, --out takes a folder")
     # gloo would otherwise listen on the network, and at an address that a laptop loses with its Wi-Fi.
@@ -41,14 +45,18 @@ def launch_here(entry: str, options: LaunchOptions, given: dict[str, Any]) -> No
     history = History([name, str(Path(entry).absolute())])
     with _claimed(given.get("out"), name, resume="resume" in given) as out:
         settings = Settings(new_id(), entry, given["args"], options, out.absolute(), grace, linux.usable_cores())
-        launcher, outcome = asyncio.run(run_alone(settings, timeout))
+        with _recorded(out, given, secrets):
+            launcher, outcome = asyncio.run(run_alone(settings, timeout))
+        is_plain_run = not given.keys() & {"out", "resume"} and outcome.cause is Cause.FINISHED
+        if is_plain_run and not holds_a_run(out):  # as under torchrun, it leaves no folder
+            (out / parameters.FILE).unlink()
     record, step = launcher.record, launcher.vault.written_step
     if record.stateful:
         history.add(record)
         for line in suggestions(history.runs(), on_nodes=False):
             say(f"covey: advice: {line}")
     if outcome.cause is Cause.FINISHED:
-        return say(f"covey: finished: {record.summary()}" + f"; the outputs are in {out}" * out.exists())
+        return say(f"covey: finished: {record.summary()}" + f"; the outputs are in {out}" * holds_a_run(out))
     if step is not None:
         record.step = max(record.step, step)
         say(f"covey: {record.summary()}; --resume goes on from step {step:,}, in {out}")
@@ -57,6 +65,25 @@ def launch_here(entry: str, options: LaunchOptions, given: dict[str, Any]) -> No
     assert launcher.stopped_by
     say(f"timed_out after {units.show_seconds(timeout)}" if launcher.stopped_by == signal.SIGALRM else "interrupted")
     sys.exit(FAILED if launcher.stopped_by == signal.SIGALRM else 128 + launcher.stopped_by)
+
+
+@contextmanager
+def _recorded(out: Path, given: dict[str, Any], secrets: dict[str, str]) -> Iterator[None]:
+    """Refuse to resume with other arguments or data, and record those of this run."""
+    record = ParameterRecord({"args": given["args"], "inputs": given["inputs"]}, secrets, out)
+    if "resume" in given and "force" not in given:
+        check_nothing_awaited(out)
+        record.check(out)
+    with files.using(out):
+        record.parameters.write(out)
+        (out / AWAITED_MARK).unlink(missing_ok=True)
+    has_ended = threading.Event()
+    watcher = record.watch(has_ended.wait)
+    try:
+        yield
+    finally:
+        has_ended.set()
+        watcher.join()
 
 
 @contextmanager

@@ -48,6 +48,7 @@ def submit(
     inputs: flags.Inputs = None,
     out: flags.OutOrUrl = None,
     resume: flags.Resume = None,
+    force: flags.Force = None,
     replicas: Annotated[int | None, option("N", "The primary and N-1 workers.")] = None,
     cpu: Annotated[float | None, option("N", "For each replica; 1 by default.")] = None,
     memory: Annotated[str | None, option("SIZE", "For each replica, such as 4G. It is also the limit.")] = None,
@@ -133,14 +134,23 @@ def _fields(given: dict[str, Any], words: Sequence[str], *, names_program: bool)
 
 
 def follow(job: "Job", name: str) -> None:
+    """The job runs on a coordinator, and goes on without us."""
+    from covey.jobs import JobFailed, resuming
+
     say(f"job {job.id}")
+    claimed = None if job.out else runs.claim_out(name)
+    if claimed:  # now, so that --resume finds the job after a Ctrl-C
+        resuming.mark(claimed, job.id)
+        job.out = claimed.absolute()
     with reported(goes_on(job.id)):
-        job.wait()
-    if not job.out:
-        if not job.pull(folder := runs.claim_out(name)):
-            return folder.rmdir()
-        job.out = folder
-    return _print_out(job)
+        try:
+            job.wait()
+        except JobFailed:
+            if claimed and not resuming.remove_if_unused(claimed):
+                say(f"what it had saved is in {claimed}")
+            raise
+    if not (claimed and resuming.remove_if_unused(claimed)):
+        _print_out(job)
 
 
 def attend(job: "Job", can_resume: bool = True) -> None:

@@ -67,10 +67,7 @@ def submit_elastic(
             venue.start(engine)
             out = choose_out(dict(given), given["name"], is_here=True)
             spec = spec.model_copy(update=out_fields(out, given, in_place=in_place))
-        id = envelope.send(spec, server, given.get("sign"))["id"]
-    if isinstance(out, Path) and given.get("resume"):
-        resuming.mark(out, id)
-    return Job._submitted(id, server, engine, out)
+        return envelope.submit(spec, given, server, out, spec.code)[0]
 
 
 def _program(entry: str, options: LaunchOptions, given: Mapping[str, Any], parcels: Parcels) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """A job that has been submitted."""
 
+import threading
 import time
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,6 +29,8 @@ class JobFailed(CoveyError):
 
 class Job:
     """What `submit()` returns. `Job(id)` finds one that was submitted to a coordinator earlier."""
+
+    _watcher: threading.Thread | None = None  # of the data that a job on this machine may write to
 
     def __init__(self, id: str, *, server: str | None = None) -> None:
         self.id = checked_id(id)
@@ -70,6 +73,7 @@ class Job:
                     break
                 if time.monotonic() >= give_up:
                     raise TimeoutError(f"job {self.id} is still {job['state']}")
+            self._await_watcher()
             self._bring_home()
         if job["state"] != State.SUCCEEDED:
             raise JobFailed(self.id, job["state"], job["reason"])
@@ -82,6 +86,7 @@ class Job:
         with self._connected() as link:
             following.patiently(lambda: link.call("POST", f"/v1/jobs/{self.id}/cancel"))
             following.end(link, self.id)
+        self._await_watcher()
 
     def logs(self, replica: str | None = None) -> str:
         """The log so far: of all the replicas, or of one, such as "primary" or "worker-0"."""
@@ -92,6 +97,19 @@ class Job:
         """Copy the outputs, as far as they have got, into a folder."""
         with self._connected() as link:
             return pulling.pull(link, self.id, places.expanded(out))
+
+    def _has_ended(self, seconds: float) -> bool:
+        """Wait so long for the job's end. It has also ended if its private coordinator has."""
+        give_up = time.monotonic() + seconds
+        with suppress(CoveyError), venue.reconnected(self._engine) as link:
+            while link.call("GET", f"/v1/jobs/{self.id}?wait={min(seconds, 5):.3f}")["state"] in UNFINISHED:
+                if time.monotonic() >= give_up:
+                    return False
+        return True
+
+    def _await_watcher(self) -> None:
+        if self._watcher:
+            self._watcher.join()
 
     def _bring_home(self) -> None:
         if isinstance(self.out, Path) and not venue.shares_files(self._server, self._engine):

@@ -1,5 +1,6 @@
 """The three kinds of custom job, and the `submit()` that they share."""
 
+import shutil
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,7 @@ from covey.jobs.handle import Job
 from covey.jobs.options import Options, Place
 from covey.jobs.parcels import Parcels, url_of
 from covey.jobs.sending import Envelope
-from covey.protocol import packing, pulling
+from covey.protocol import packing, parameters, pulling
 from covey.protocol.configs import config_files
 from covey.protocol.reading import explained, refuse_unknown
 from covey.protocol.specs import Container, CustomSpec, Script
@@ -46,7 +47,7 @@ class _CustomJob(ABC):
         refuse_unknown(options, Options.__annotations__, "a job")
         given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         server = venue.named(given.get("server"))
-        name = given.get("name", name_from(self._name))
+        name, is_forced = given.get("name", name_from(self._name)), read.is_forced(given)
         with tempfile.TemporaryDirectory(prefix="covey-") as scratch, explained():
             scheduling, values = read.scheduling_of(given), read.secrets_of(given)
             parcels = Parcels(Path(scratch), stays_here=venue.shares_files(server, engine := scheduling.engine))
@@ -59,19 +60,17 @@ class _CustomJob(ABC):
                 raise UsageError(f"the engine {engine} can resume only from an `out` URL")
             out = choose_out(given, name, is_here=not server)
             fields = out_fields(out, given, in_place=parcels.stays_here)
-            resumed = out if server and given.get("resume") and isinstance(out, Path) else None
-            if resumed:
-                code = spec.program.code if isinstance(spec.program, Script) else None
-                fields["earlier_files"] = resuming.pack_earlier(resumed, parcels, code)
+            code = spec.program.code if isinstance(spec.program, Script) else None
+            if given.get("resume") and isinstance(out, Path):
+                resuming.fetch_awaited(out, server, is_forced=is_forced)
+                if server:
+                    fields["earlier_files"] = resuming.pack_earlier(out, parcels, code)
             spec = CustomSpec(**dict(spec) | fields)
-            queued = envelope.send(spec, server, given.get("sign"))
-        if resumed:
-            resuming.mark(resumed, queued["id"])
-        job = Job._submitted(queued["id"], server, engine, out)
-        if not server and NEVER_FITS in (queued["reason"] or ""):
+            job, reason = envelope.submit(spec, given, server, out, code)
+        if not server and NEVER_FITS in reason:
             job.cancel()
             _remove_if_empty(out)
-            why = queued["reason"].partition(f"{NEVER_FITS}: ")[2]
+            why = reason.partition(f"{NEVER_FITS}: ")[2]
             lacks_cpus = sum(pool.cpu * pool.replicas for pool in spec.pools.values()) > linux.usable_cores()
             raise UsageError(f"the job cannot run here: {why}" + "; ask for less, such as --cpu 0.5" * lacks_cpus)
         return job
@@ -234,5 +233,5 @@ def out_fields(out: Path | str | None, given: Mapping[str, Any], *, in_place: bo
 
 
 def _remove_if_empty(out: Path | str | None) -> None:
-    if isinstance(out, Path) and not any(out.iterdir()):
-        out.rmdir()
+    if isinstance(out, Path) and {path.name for path in out.iterdir()} <= {parameters.FILE}:
+        shutil.rmtree(out)

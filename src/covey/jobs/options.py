@@ -41,6 +41,7 @@ class Options(TypedDict, total=False):
     runtime: str
     out: Place
     resume: bool
+    force: bool
 
     replicas: int
     cpu: float
@@ -136,6 +137,15 @@ def secrets_of(options: Mapping[str, Any]) -> dict[str, str]:
         if name not in os.environ:
             raise UsageError(f"the secret {name} is read from the variable of that name, which is not set")
     return {name: os.environ[name] for name in names}
+
+
+def is_forced(options: Mapping[str, Any]) -> bool:
+    """Whether the job is to resume although its arguments or data have changed."""
+    if not isinstance(force := options.get("force", False), bool):
+        raise UsageError("force takes true or false")
+    if force and not options.get("resume"):
+        raise UsageError("--force goes with --resume; a run is never overwritten")
+    return force
 
 
 def table(options: Mapping[str, Any], name: str) -> dict[str, Any]:

@@ -39,6 +39,10 @@ class Parcels:
         root, paths = self._contents.get(digest, (Path(), []))
         return {Path(os.path.relpath(path, root)): path for path in paths}
 
+    def root(self, digest: str | None) -> Path:
+        """The folder that one of these bundles was made from."""
+        return self._contents.get(digest, (Path(), []))[0]
+
     def input(self, name: str, place: str) -> str:
         """All of a folder goes, whatever git ignores: data is usually among that."""
         if "://" in place and not (self.stays_here and remote.local_path(place)):

@@ -1,5 +1,6 @@
-"""Going on, on a coordinator, from the files of an earlier job that have been fetched into a folder here."""
+"""Going on, on a coordinator, from the files of an earlier job by way of a folder here."""
 
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,9 +9,33 @@ from covey.core.blobs import is_digest
 from covey.core.errors import UsageError, counted
 from covey.core.terminal import say
 from covey.core.units import show_size
+from covey.jobs import venue
 from covey.jobs.parcels import Parcels
-from covey.protocol import bundle, earlier_files, pulling
-from covey.protocol.states import CHECKPOINTS, KEPT_FOLDERS, PULLED_MARK, WORK
+from covey.protocol import bundle, earlier_files, following, pulling
+from covey.protocol.link import Rejected
+from covey.protocol.states import AWAITED_MARK, CHECKPOINTS, KEPT_FOLDERS, PULLED_MARK, UNFINISHED, WORK
+
+
+def fetch_awaited(out: Path, server: str | None, *, is_forced: bool) -> None:
+    """Bring the folder up to date with the job that was last submitted with it, which must have ended."""
+    with files.using(out):
+        id = pulling.awaited_job(out)
+    if id and server:
+        with venue.connected(server) as link:
+            try:
+                state = following.current(link, id)["state"]
+            except Rejected as error:
+                if error.status != 404:
+                    raise
+            else:
+                if state in UNFINISHED:
+                    raise UsageError(
+                        f"job {id}, whose files go to {out}, is still {state}. "
+                        f"`covey logs -f {id}` follows it; to resume it, first run `covey cancel {id}`"
+                    )
+                pulling.pull(link, id, out)
+    if not is_forced:
+        pulling.check_nothing_awaited(out)
 
 
 def pack_earlier(out: Path, parcels: Parcels, code: str | None, checkpoints: Sequence[Path] = ()) -> str | None:
@@ -33,23 +58,30 @@ def pack_earlier(out: Path, parcels: Parcels, code: str | None, checkpoints: Seq
                 "sent with a job; move away what the job does not need, or give --out a URL that has the files"
             )
         digest = parcels.pack_outputs(out, paths) if paths else None
-        id = _job_of(out)
     if count := len(paths) + len(checkpoints):
-        say(f"going on from {counted(count, 'file')} in {out}, as they were last fetched")
+        say(f"going on from {counted(count, 'file')} in {out}")
     else:
-        earlier = f"job {id}" if id else "an earlier job"
         say(
-            f"{out} holds nothing to go on from, so the job starts afresh. To go on from {earlier} instead, "
-            f"cancel this one, run `covey pull {id or 'ID'} --out {out}`, and resume again"
+            f"{out} holds nothing to go on from, so the job starts afresh. To go on from an earlier job instead, "
+            f"cancel this one, run `covey pull ID --out {out}`, and resume again"
         )
     return digest
 
 
 def mark(out: Path, id: str) -> None:
-    """Give the folder to the job that has resumed from it, so that its outputs may be fetched there."""
+    """Give the folder to a job on a coordinator, so that its outputs may be fetched there, and a resume finds it."""
     with files.using(out):
         out.mkdir(parents=True, exist_ok=True)
         (out / PULLED_MARK).write_text(id)
+        (out / AWAITED_MARK).write_text(id)
+
+
+def remove_if_unused(out: Path) -> bool:
+    """Delete a folder that no file has come to. Return whether it was one."""
+    if any(out.glob("[!.]*")):
+        return False
+    shutil.rmtree(out)
+    return True
 
 
 def _outputs(out: Path, folders: Sequence[str]) -> list[Path]:
@@ -62,9 +94,3 @@ def _outputs(out: Path, folders: Sequence[str]) -> list[Path]:
         and earlier_files.is_output(path.relative_to(out).as_posix())
         and not (path.suffix == ".partial" and is_digest(path.stem))
     ]
-
-
-def _job_of(out: Path) -> str | None:
-    """The job that the folder was last given to."""
-    text = (out / PULLED_MARK).read_text(errors="replace") if (out / PULLED_MARK).is_file() else ""
-    return text if text.isalnum() else None

@@ -52,6 +52,11 @@ def connected(server: str | None, engine: EngineName | None = None) -> Iterator[
         yield link
 
 
+def reconnected(engine: EngineName | None) -> Link:
+    """A link to the private coordinator that was started last. It does not start another if that has ended."""
+    return _PrivateLink(_Private._current[engine])
+
+
 class _Private:
     _current: ClassVar[dict[EngineName | None, "_Private"]] = {}
 

@@ -13,7 +13,16 @@ from covey.core.terminal import say
 from covey.protocol import stored_files, url_outputs
 from covey.protocol.following import current, patiently
 from covey.protocol.link import Link, Rejected
-from covey.protocol.states import KEPT_FOLDERS, OUTPUT_FOLDERS, PULLED_MARK, SIGNS_OF_A_RUN, Kind
+from covey.protocol.parameters import JobParameters
+from covey.protocol.states import (
+    AWAITED_MARK,
+    KEPT_FOLDERS,
+    OUTPUT_FOLDERS,
+    PULLED_MARK,
+    SIGNS_OF_A_RUN,
+    UNFINISHED,
+    Kind,
+)
 from covey.protocol.stored_files import StoredFile
 from covey.protocol.transfers import download
 
@@ -38,6 +47,22 @@ def check_out(out: Path, id: str | None, folders: Sequence[str] = KEPT_FOLDERS) 
         )
 
 
+def awaited_job(out: Path) -> str | None:
+    """The job on a coordinator that was submitted with this folder, and whose last outputs it does not have yet."""
+    mark = out / AWAITED_MARK
+    text = mark.read_text(errors="replace") if mark.is_file() else ""
+    return text if text.isalnum() else None
+
+
+def check_nothing_awaited(out: Path) -> None:
+    """Refuse to resume on this machine from a folder that lacks the last files of its job on a coordinator."""
+    if id := awaited_job(out):
+        raise UsageError(
+            f"{out} lacks the last files of job {id}, which was submitted to a coordinator. Fetch them with "
+            f"`covey pull {id} --out {out}` once it has ended, or add --force to go on without them"
+        )
+
+
 def pull(link: Link, id: str, out: Path) -> list[Path]:
     """Bring a job's outputs into `out`, and return their paths.
 
@@ -55,6 +80,10 @@ def pull(link: Link, id: str, out: Path) -> list[Path]:
         # With a URL, the coordinator has only the files of those replicas that could not write there.
         if url and (not pulling.names or len(job["replicas"]) > 1):
             pulling.from_url(url)
+        if pulling.names and (parameters := job["spec"].get("parameters")):
+            JobParameters(**parameters).write(out)
+        if job["state"] not in UNFINISHED and awaited_job(out) == id:
+            (out / AWAITED_MARK).unlink(missing_ok=True)
     except OSError as error:
         raise CoveyError(
             f"cannot write to {out}: {error.strerror}. Mend that, then: covey pull {id} --out DIR"

@@ -20,6 +20,7 @@ from pydantic import (
 from covey.core.hardware import Accelerator
 from covey.core.nesting import MAX_LEVELS, is_too_deep
 from covey.protocol.fields import Amount, Bytes, Digest, FileName, Name, Strict, Text, Words, shaped
+from covey.protocol.parameters import JobParameters
 from covey.protocol.runtimes import Image, Runtime
 from covey.protocol.states import Kind, Part
 from covey.protocol.training import LaunchOptions
@@ -134,6 +135,8 @@ class ReplicatedSpec(Strict):
     inputs: Annotated[dict[Label, Folder], Field(max_length=20)] = {}
     out: Url | None = Field(default=None, description="The coordinator keeps the outputs if this is left out.")
     resume: bool = Field(default=False, description="Go on from the files that another job has left in `out`.")
+    parameters: JobParameters | None = Field(default=None, description="To record with the outputs, for a resume.")
+    force: bool = Field(default=False, description="Resume although the job in `out` had other parameters.")
     earlier_files: Digest | None = Field(
         default=None, description="A bundle of another job's outputs, to go on from where there is no `out`."
     )
@@ -146,7 +149,7 @@ class ReplicatedSpec(Strict):
             raise ValueError(f"{min(both)} is both a variable and a secret")
         if self.earlier_files and self.out:
             raise ValueError("earlier_files does not go with out")
-        if len(self.model_dump_json(exclude={"hyperparameters"})) > _MAX_SPEC_BYTES:
+        if len(self.model_dump_json(exclude={"hyperparameters", "parameters"})) > _MAX_SPEC_BYTES:
             raise ValueError("the job's arguments and variables take more than 1 MB; put them in a file")
         return self
 

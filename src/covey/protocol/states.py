@@ -24,6 +24,7 @@ WORK = "work"  # what it has made or changed in its working folder
 REPLICAS_FOLDER = "replicas"  # replicas/NAME/... is that replica's version of a file that another has written too
 KEPT_FOLDERS = (*OUTPUT_FOLDERS, WORK, REPLICAS_FOLDER)
 PULLED_MARK = ".covey-job"  # in a folder of outputs, with the id of the job that they came from
+AWAITED_MARK = ".covey-awaits"  # with the id of a job on a coordinator whose last outputs are yet to be fetched there
 
 # A payload up to this size travels inside its message, which spares a request and a sync.
 INLINE_BYTES = 32 << 10

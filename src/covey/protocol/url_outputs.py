@@ -2,6 +2,7 @@
 
 URL/model/... and so on    the files, under their own names
 URL/.covey-job             the id of the job that may write there
+URL/.covey-parameters      the record of that job's arguments and data
 URL/.covey/NAME            a record of the checksum and time of each file that one writer has saved or deleted
 
 Each writer has a record of its own, because such storage has no locks. Of the entries for one file, that with the
@@ -20,8 +21,9 @@ from typing import Any
 
 from covey.core import remote
 from covey.core.blobs import digest_of
-from covey.core.errors import CoveyError
-from covey.protocol import stored_files
+from covey.core.errors import CoveyError, UsageError
+from covey.protocol import parameters, stored_files
+from covey.protocol.parameters import JobParameters
 from covey.protocol.states import KEPT_FOLDERS, PULLED_MARK, REPLICAS_FOLDER, SIGNS_OF_A_RUN
 from covey.protocol.stored_files import FileUpdate, StoredFile, Writer
 
@@ -33,15 +35,29 @@ Fields = dict[str, Any]  # of a StoredFile
 Changes = Mapping[str, tuple[Fields | None, str | None]]
 
 
-def claim(url: str, job: str, resumes: bool, has_run: bool) -> str | None:
-    """Mark the folder as this job's. If it holds another's files and the job does not resume, return why not."""
+def claim(
+    url: str, job: str, resumes: bool, has_run: bool, given: Fields | None = None, is_forced: bool = False
+) -> str | None:
+    """Mark the folder as this job's, and record the parameters that it is `given`.
+
+    If it holds another's files, and the job does not resume or has other parameters, return why not.
+    """
     with remote.opened(url) as folder:
         owner = _owner(folder)
         is_ours = owner == job or (owner is None and has_run)
-        if not (is_ours or resumes) and any(map(folder.holds, (*KEPT_FOLDERS, *SIGNS_OF_A_RUN))):
+        is_anothers = not is_ours and any(map(folder.holds, (*KEPT_FOLDERS, *SIGNS_OF_A_RUN)))
+        if is_anothers and not resumes:
             whose = f"job {owner}" if owner else "another job"
             return f"{url} holds the files of {whose}; go on from them with --resume, or choose another --out"
+        if is_anothers and given and not is_forced:
+            try:
+                with suppress(FileNotFoundError):
+                    JobParameters(**given).check_against(folder.read(parameters.FILE), url)
+            except UsageError as refusal:
+                return str(refusal)
         if owner != job:
+            if given:
+                folder.write(parameters.FILE, JobParameters(**given).encode())
             folder.write(PULLED_MARK, job.encode())
         return None
 

@@ -77,9 +77,10 @@ class ReplicaFiles:
         """Refuse an `out` URL that holds another job's files."""
         order, spec = self._order, self._order.spec
         is_unmarked = self._in_place and not (self._in_place / PULLED_MARK).exists()
-        if not spec.out or (spec.resume and is_unmarked):
+        if not spec.out or (spec.resume and is_unmarked and not spec.parameters):
             return
-        if refusal := self.caller(launcher)(url_outputs.claim, spec.out, order.job, spec.resume, order.has_run):
+        terms = (spec.resume, order.has_run, spec.parameters and vars(spec.parameters), spec.force)
+        if refusal := self.caller(launcher)(url_outputs.claim, spec.out, order.job, *terms):
             raise OutInUse(refusal)
 
     def lay_out(self) -> None:

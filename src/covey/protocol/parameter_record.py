@@ -1,0 +1,123 @@
+"""Recording a job's arguments and data, and refusing to resume it with others."""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from covey.core import arguments, files, places, remote
+from covey.protocol import data_listing
+from covey.protocol.data_listing import Listing
+from covey.protocol.parameters import FILE, JobParameters
+
+_LOOK_SECONDS = 0.2
+
+
+class ParameterRecord:
+    """The parameters of a job that is about to start, with the data as it is now on this machine.
+
+    `given` has the job's options, and `out` is its folder here, if it has one. `sent` are the files that go with a job
+    whose own writes cannot be watched; of the files that its arguments name, only those count.
+    """
+
+    def __init__(
+        self,
+        given: Mapping[str, Any],
+        secrets: Mapping[str, str],
+        out: Path | None,
+        *,
+        sent: Collection[Path] | None = None,
+        directory: Path = Path(),
+    ) -> None:
+        self._out = out.resolve() if out else None
+        self._sent = None if sent is None else {path.resolve() for path in sent}
+        words, hyperparameters = given.get("args", ()), given.get("hyperparameters", {})
+        named = {f"the variable {name}": value for name, value in given.get("env", {}).items()}
+        named |= {f"the hyperparameter {name}": _as_text(value) for name, value in hyperparameters.items()}
+        recorded = arguments.recorded([_without(secrets, word) for word in words])
+        recorded |= {name: [arguments.concealed(_without(secrets, value))] for name, value in named.items()}
+
+        self._listers: dict[str, Callable[[], Listing]] = {}
+        for name, place in given.get("inputs", {}).items():
+            folder = remote.local_path(place) if "://" in place else places.expanded(place).absolute()
+            is_here = folder and folder.is_dir()
+            recorded[f"the input {name}"] = [] if is_here else [arguments.concealed(_without(secrets, place))]
+            if folder and is_here:
+                self._listers[f"the input {name}"] = partial(self._list_input, folder)
+        self._listings = {name: lister() for name, lister in self._listers.items()}
+        for text in _possible_paths([*words, *named.values()]):
+            lister = partial(self._list_named, str(directory.absolute() / places.expanded(text)))
+            if text == _without(secrets, text) and (listing := lister()):
+                self._listers[text], self._listings[text] = lister, listing
+        self.parameters = JobParameters(
+            recorded, {name: data_listing.digest(one) for name, one in self._listings.items()}
+        )
+        self._latest = dict(self._listings)
+
+    def check(self, out: Path) -> None:
+        """Raise `UsageError` if the folder is that of a job with other parameters."""
+        with files.using(out), suppress(FileNotFoundError):
+            self.parameters.check_against((out / FILE).read_bytes(), out)
+
+    def watch(self, has_ended: Callable[[float], bool]) -> threading.Thread:
+        """Keep the record true while a job runs on this machine. `has_ended` waits so many seconds for its end.
+
+        An argument may name a log or a snapshot that the job writes, and a job may put a cache among its inputs.
+        """
+
+        def look_until_the_end() -> None:
+            pause, is_last = _LOOK_SECONDS, False
+            while self._listings and not is_last:
+                is_last = has_ended(pause)
+                began = time.monotonic()
+                with suppress(OSError):
+                    self._take_in_writes()
+                pause = max(_LOOK_SECONDS, (time.monotonic() - began) * data_listing.PAUSE_FACTOR)
+
+        thread = threading.Thread(target=look_until_the_end, daemon=True)
+        thread.start()
+        return thread
+
+    def _take_in_writes(self) -> None:
+        """A folder that has only gained files is recorded with them. What has changed is compared no more."""
+        data = dict(self.parameters.data)
+        for name, first in list(self._listings.items()):
+            now = self._listers[name]()
+            if not set(first) <= set(now):
+                del self._listings[name], data[name]
+            elif now != self._latest[name]:
+                self._latest[name], data[name] = now, data_listing.digest(now)
+        if self._out and data != self.parameters.data:
+            self.parameters = replace(self.parameters, data=data)
+            self.parameters.write(self._out)
+
+    def _list_input(self, folder: Path) -> Listing:
+        own = self._out.relative_to(folder.resolve()) if self._out and folder.resolve() in self._out.parents else None
+        paths = data_listing.walk(folder)
+        return data_listing.listed(path for path in paths if not (own and path.is_relative_to(folder / own)))
+
+    def _list_named(self, name: str) -> Listing:
+        paths = data_listing.named_by(name, self._out) if self._sent is None or self._sent else ()
+        return data_listing.listed(path for path in paths if self._sent is None or path.resolve() in self._sent)
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+
+
+def _without(secrets: Mapping[str, str], text: str) -> str:
+    """With each secret's name in place of its value, of which not even a digest is kept."""
+    for name, value in secrets.items():
+        text = text.replace(value, f"${name}") if value else text
+    return text
+
+
+def _possible_paths(words: Sequence[str]) -> list[str]:
+    """Each word, and the value in one such as `--data=rows.csv`."""
+    texts = {text for word in words for text in (word, word.partition("=")[2])}
+    return sorted(text for text in texts if text.isprintable() and 0 < len(text) <= 4096)

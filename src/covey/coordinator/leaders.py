@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from covey.coordinator import decisions, resuming
@@ -44,6 +44,7 @@ class Leader:
     renewed: float | None = None  # not before its first request: building an environment takes its time
     outcome: Outcome | None = None
     ending: Ending | None = None
+    written: set[str] = field(default_factory=set)  # the arguments that it has made, of those that tasks still need
 
 
 @dataclass

@@ -66,9 +66,11 @@ class Opening:
     def since(self, sequence: int) -> list[Seat]:
         return self.reports[bisect.bisect(self.reports, sequence, key=lambda seat: seat.sequence or 0) :]
 
+    def arguments(self) -> set[str]:
+        """The blobs that the leader has made for it."""
+        screening = self.terms.screening.arguments if self.terms.screening else None
+        return set(filter(None, [self.terms.call.arguments.blob, screening]))
+
     def blobs(self) -> set[str]:
         values = (seat.report.value for seat in self.reports if seat.report)
-        screening = self.terms.screening.arguments if self.terms.screening else None
-        return set(
-            filter(None, [self.terms.call.arguments.blob, screening, *(value.blob for value in values if value)])
-        )
+        return self.arguments() | {value.blob for value in values if value and value.blob}

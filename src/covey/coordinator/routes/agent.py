@@ -78,7 +78,8 @@ async def blob(visit: Agent, id: Id, digest: Digest) -> Download:
     task = visit.coordinator.board.tasks_of(visit.caller.name).get(id)
     if task is None or digest not in (task.bundle.digest, task.call.arguments.blob):
         raise HTTPException(404, "no open task of this node needs that blob")
-    return TaskDownload(visit.coordinator, task.job, digest)
+    # After 404 a node turns to its other tasks, one of which may have replaced this one, and then polls for it again.
+    return TaskDownload(visit.coordinator, task.job, digest, later=404)
 
 
 @router.delete("/instance", status_code=204)

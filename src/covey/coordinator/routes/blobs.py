@@ -63,14 +63,16 @@ class TaskDownload(Download):
     """The code or the arguments of a federated job's task.
 
     The job's leader can make the arguments again, and does when it starts. The code has no other copy here.
+    `later` is the status that tells the caller to come back for arguments that have yet to be made again.
     """
 
-    def __init__(self, coordinator: Coordinator, job: str, digest: str) -> None:
-        self._coordinator, self._job = coordinator, job
+    def __init__(self, coordinator: Coordinator, job: str, digest: str, later: int) -> None:
+        self._coordinator, self._job, self._later = coordinator, job, later
         path = coordinator.home.job(job).blobs.path(digest)
         if not path.exists():
             self._fail_job_if_bundle(path, "missing")
-            raise HTTPException(503, _NOT_YET)  # arguments are never synced, so a crash may have cost them
+            self._have_made_again(digest, "missing")
+            raise HTTPException(later, _NOT_YET)
         super().__init__(path, media_type=self.media_type)
 
     async def _verify(self, stored: Path) -> None:
@@ -78,15 +80,21 @@ class TaskDownload(Download):
             await super()._verify(stored)
         except DamagedBlob:
             self._fail_job_if_bundle(stored, "damaged")
-            if not (active := self._coordinator.leaders.active.get(self._job)):
+            if self._job not in self._coordinator.leaders.active:
                 raise
             if stored.exists() and stored.samefile(self.path):  # or another node has found it first
                 stored.unlink()
-                line = f"the blob {stored.name} was damaged; the server function resumes, to make it again"
-                self._coordinator.home.job(self._job).append_log("coordinator", line)
-                if active.leader:
-                    active.leader.process.stop()
-            raise HTTPException(503, _NOT_YET) from None
+                self._have_made_again(stored.name, "damaged")
+            raise HTTPException(self._later, _NOT_YET) from None
+
+    def _have_made_again(self, digest: str, fault: str) -> None:
+        """Restart the leader that has made these arguments. One that has started since will make what it needs."""
+        active = self._coordinator.leaders.active.get(self._job)
+        if active and active.leader and digest in active.leader.written:
+            active.leader.written.clear()
+            line = f"the blob {digest} was {fault}; the server function resumes, to make it again"
+            self._coordinator.home.job(self._job).append_log("coordinator", line)
+            active.leader.process.stop()
 
     def _fail_job_if_bundle(self, path: Path, fault: str) -> None:
         scheduler = self._coordinator.scheduler

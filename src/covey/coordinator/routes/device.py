@@ -89,7 +89,7 @@ async def download(call: Enrolled, id: Id, digest: Digest) -> Download:
         needed = (campaign.spec.bundle.digest, str(opening.terms.call.arguments.blob))
     if digest not in needed:
         raise HTTPException(404, "this device's task does not need that blob")
-    return TaskDownload(call.coordinator, campaign.id, digest)
+    return TaskDownload(call.coordinator, campaign.id, digest, later=503)
 
 
 @router.post("/tasks/{id}/pulse", status_code=204)

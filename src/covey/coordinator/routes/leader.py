@@ -33,8 +33,11 @@ async def open_exchange(visit: Leader, request: ExchangeRequest, wait: Wait = 0)
 
     had_blobs = coordinator.board.blobs_of(job.id)
     coordinator.board.keep_epochs(job.id, {call.epoch, *call.keeps})
+    if call.arguments.blob:
+        leader.written.add(call.arguments.blob)
     if had_blobs or active.epoch is None:
         needed = {*job.spec.blobs(), call.arguments.blob or "", *coordinator.board.blobs_of(job.id)}
+        leader.written &= needed
         coordinator.home.job(job.id).blobs.sweep(needed, as_spares=True)
     active.reach(call)
     return await _answers(visit, coordinator.board.post(job, id, call, dict(request.cohort)), 0, wait)
@@ -70,12 +73,13 @@ async def endings(visit: Leader, awaited: Awaited, wait: Wait = 0) -> Ended:
 @router.post("/openings")
 async def post_opening(visit: Leader, request: OpeningRequest) -> str:
     """Put a call out to devices, and give its id."""
-    coordinator, active, campaign = visit.coordinator, _renew(visit)[0], _campaign(visit)
+    coordinator, (active, leader), campaign = visit.coordinator, _renew(visit), _campaign(visit)
     opening = campaign.population.post(request, coordinator.clock.now())
     await coordinator.dispatch.clerk.flush()  # before a dropped report's blob goes
-    needed = (one.blobs() for one in campaign.population.openings.values())
-    blobs = coordinator.home.job(campaign.id).blobs
-    blobs.sweep(campaign.spec.blobs().union(*needed, coordinator.board.blobs_of(campaign.id)))
+    of_openings = (one.blobs() for one in campaign.population.openings.values())
+    needed = campaign.spec.blobs().union(*of_openings, coordinator.board.blobs_of(campaign.id))
+    leader.written = (leader.written | opening.arguments()) & needed
+    coordinator.home.job(campaign.id).blobs.sweep(needed)
     active.reach(request.terms.call)
     return opening.id
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 import shutil
+import signal
 import socket
 import struct
 import threading
@@ -126,8 +127,47 @@ def test_a_job_whose_only_copy_of_the_app_is_damaged_fails_by_name_and_can_be_se
     assert cluster.finish(cluster.submit(APP, "--clients", 1)) == simulated(covey, "--clients", 1)
 
 
-@pytest.mark.parametrize("aggregate", ["Mean()", "Median()", "Collect()"])
-def test_a_result_that_is_damaged_while_it_waits_for_another_is_never_used(lasting_cluster, gates, aggregate):
+def test_arguments_that_were_deleted_are_made_again_even_if_they_then_differ(covey, cluster, gates):
+    cluster.start_server().start_nodes(1)
+    covey.write(
+        "app.py",
+        f"""
+        import pathlib, time
+        import numpy as np
+        from covey.federated import App, Mean, Result
+        app, gates = App(), pathlib.Path({str(gates.folder)!r})
+
+        @app.task
+        def total(client, noise):
+            return Result(float(len(noise)))
+
+        @app.server
+        def main(run):
+            (gates / "began-1-0").write_text(".")
+            while (gates / "hold-1-0").exists():
+                time.sleep(0.01)
+            for _ in run.rounds(1):
+                noise = np.random.default_rng().random(20_000)
+                run.log(total=float(run.gather(total.bind(noise), aggregate=Mean()).value))
+        """,
+    )
+    gates.hold(1, 0)
+    id = cluster.submit("app.py", "--clients", 1)
+    gates.reached(1, 0)
+    cluster.nodes["n0"].send_signal(signal.SIGSTOP)
+    gates.open()
+    wait_until(lambda: len(blobs(cluster.home / "jobs" / id / "blobs")) == 2)
+    blobs(cluster.home / "jobs" / id / "blobs")[1].unlink()
+    cluster.nodes["n0"].send_signal(signal.SIGCONT)
+    wait_until(lambda: cluster.job(id)["state"] == "succeeded", 60)
+    assert "total=2e+04" in cluster.job_log(id)
+    assert cluster.job_log(id).count("was missing; the server function resumes") == 1
+
+
+@pytest.mark.parametrize(
+    ("aggregate", "length"), [("Mean()", 2_000_000), ("Median()", 20_000), ("Collect()", 2_000_000)]
+)
+def test_a_result_that_is_damaged_while_it_waits_for_another_is_never_used(lasting_cluster, gates, aggregate, length):
     cluster = lasting_cluster if lasting_cluster.nodes else lasting_cluster.start_nodes(2)
     cluster.covey.write(
         "app.py",
@@ -141,7 +181,7 @@ def test_a_result_that_is_damaged_while_it_waits_for_another_is_never_used(lasti
         def ones(client):
             while pathlib.Path({str(gates.folder)!r}, f"hold-1-{{client.index}}").exists():
                 time.sleep(0.01)
-            return Result(np.full(20_000, 1.0 + client.index))
+            return Result(np.full({length}, 1.0 + client.index))
 
         @app.server
         def main(run):

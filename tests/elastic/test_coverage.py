@@ -108,6 +108,15 @@ def test_a_tensor_differs_among_ranks_if_two_numbers_have_changed_places(length,
     assert ranks.with_part(ours["model"], parts["model"])["counts"].equal(theirs["model"]["counts"])
 
 
+def test_a_tensor_differs_among_ranks_if_only_its_signs_do():
+    import torch
+
+    from covey.elastic.training import ranks
+
+    noise = torch.linspace(1, 2, 20_480, dtype=torch.float64)
+    assert ranks.checksums_of({"search": {"noise": noise}}) != ranks.checksums_of({"search": {"noise": -noise}})
+
+
 @pytest.mark.parametrize("schedule", ["none", "cosine", "warm-up", "chained"])
 def test_a_forced_resume_trains_at_the_rate_that_the_new_arguments_give(schedule):
     import torch

@@ -147,7 +147,12 @@ def load(path: Path) -> Value:
 
 def view(path: Path) -> Value:
     """Map a value read-only. It stays readable after the file is deleted."""
+    return decode(mapped(path))
+
+
+def mapped(path: Path) -> memoryview:
+    """The bytes of a file, mapped read-only."""
     with path.open("rb") as file:
         if not os.fstat(file.fileno()).st_size:
-            return decode(b"")
-        return decode(memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)))
+            return memoryview(b"")
+        return memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))

@@ -66,7 +66,7 @@ class Reply(NamedTuple):
     value: Value = None  # in place of `update`, where the terms ask for that
     seconds: float | None = None  # that the client took, to succeed or to fail. It is only ever shown
     is_fatal: bool = False  # its failure ends the run
-    digest: str | None = None  # of the update's file, if that came from another machine: see `spool.check`
+    checksum: int | None = None  # of the update's file, if that came from another machine: see `spool.check`
 
 
 class Subtotal(Protocol):

@@ -2,18 +2,15 @@
 
 import os
 import shutil
-import time
 import weakref
 import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from covey.core import blobs, codec, files, values
+from covey.core import codec, files, values
+from covey.core.checksums import quick_checksum
 from covey.core.errors import Damaged
 from covey.core.values import Value
-
-SMALL_BYTES = 8 << 20
-_FRESH_SECONDS = 5.0
 
 
 class Spool:
@@ -50,20 +47,16 @@ class Spool:
         self._deletion.detach()
 
 
-def check(path: Path, digest: str | None) -> None:
-    """Call after an update has been used. Raises `DamagedBlob` if its file has changed since it arrived.
-
-    A large one that has only just been hashed and written is read from memory, and is not worth a second pass.
-    """
-    if digest:
-        status = path.stat()
-        if status.st_size <= SMALL_BYTES or time.time() - status.st_mtime > _FRESH_SECONDS:
-            blobs.verify(path, digest)
+def check(path: Path, checksum: int | None) -> None:
+    """Call after an update has been used. Raises `Damaged` if its file has changed since it was written."""
+    if checksum is not None and quick_checksum([codec.mapped(path)]) != checksum:
+        raise Damaged(f"{path} is damaged: it does not match the checksum that it was written with")
 
 
-def digest_if_small(path: Path, value: Value) -> str | None:
-    """For `check`, of a value that has just been `put` at this path."""
-    return codec.digest(value).hex() if path.stat().st_size <= SMALL_BYTES else None
+def put_checked(folder: Path, name: str, value: Value) -> int:
+    """As `put`, and return the checksum for `check`."""
+    put(folder, name, value)
+    return quick_checksum(codec.encode(value))
 
 
 def put(folder: Path, name: str, value: Value) -> str:

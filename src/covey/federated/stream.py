@@ -117,7 +117,7 @@ class Stream(ABC):
         assert question.like
         path, terms = landing.path / reply.update, self._asker.terms(question, landing)
         value = codec.load(path)
-        spool.check(path, reply.digest)
+        spool.check(path, reply.checksum)
         if number < self._count:
             then, now = (
                 Differences(question.like, find_origin(arguments, question.like) if question.wrapping.relative else {})
@@ -131,8 +131,9 @@ class Stream(ABC):
         if number < self._count:
             path.unlink()  # it may be a link to the coordinator's copy
             with writing(landing.path):
+                if reply.checksum is not None:
+                    return reply._replace(checksum=spool.put_checked(landing.path, reply.update, value))
                 spool.put(landing.path, reply.update, value)
-            return reply._replace(digest=reply.digest and spool.digest_if_small(path, value))
         return reply
 
     def _open(self, question: Question) -> Exchange:

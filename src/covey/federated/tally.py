@@ -86,7 +86,7 @@ class Tally:
     def value_of(self, reply: Reply) -> Value:
         if not reply.update:
             return None
-        check(self._spool.path / reply.update, reply.digest)
+        check(self._spool.path / reply.update, reply.checksum)
         return self._spool.read(reply.update)
 
     def gather(self, aggregate: Aggregate, deliveries: Generator[Delivery, None, None] | None = None) -> Gathered:

@@ -7,7 +7,6 @@ safetensors' own writer cannot fill a buffer that is already mapped, which is th
 """
 
 import collections
-import hashlib
 import json
 import math
 import os
@@ -18,13 +17,12 @@ import numpy as np
 import torch
 
 from covey.core.arguments import Arguments
+from covey.core.checksums import quick_checksum
 from covey.core.errors import CoveyError, UsageError
 from covey.core.values import MAX_DEPTH
 from covey.elastic.header import FORMAT, LENGTH, read_header, reading
 
 _ALIGNMENT = 64
-_LARGE_BYTES = 1 << 16
-_FACTORS = np.frombuffer(hashlib.shake_128().digest(4096), np.uint64) | np.uint64(1)
 _CODES = {
     "float64": "F64",
     "float32": "F32",
@@ -68,18 +66,10 @@ class Draft:
                 torch.from_numpy(data[start:end]).view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
     def checksum(self) -> int:
-        """A CRC for comparing live states, which is about as quick as a copy. It is never stored.
-
-        A large tensor is first boiled down to weighted sums of its words, which takes a third of a CRC's time.
-        """
+        """For comparing live states. It is never stored."""
         crc = zlib.crc32(self._head)
         for tensor in (tensor for tensor, start, end in self._spans if end > start):
-            data = _bytes_of(tensor.cpu().contiguous())
-            bulk = len(data) - len(data) % _FACTORS.nbytes if len(data) > _LARGE_BYTES else 0
-            if bulk:
-                rows = data[:bulk].view(np.uint64).reshape(-1, len(_FACTORS))
-                crc = zlib.crc32(np.einsum("ij,j", rows, _FACTORS), crc)
-            crc = zlib.crc32(data[bulk:], crc)
+            crc = quick_checksum([_bytes_of(tensor.cpu().contiguous())], crc)
         return crc
 
     def _describe(self, value: Any, path: tuple[Any, ...]) -> Any:

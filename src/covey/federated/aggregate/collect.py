@@ -22,14 +22,14 @@ class Results(Mapping[int, Result]):
         value = None
         if path := self.file(index):
             value = codec.load(path)
-            check(path, reply.digest)
+            check(path, reply.checksum)
         return Result(value, reply.weight, dict(reply.metrics))
 
     def check_files(self) -> None:
-        """For a caller that has read the files themselves. Raises `DamagedBlob`."""
+        """For a caller that has read the files themselves. Raises `Damaged`."""
         for index, reply in self.replies.items():
             if path := self.file(index):
-                check(path, reply.digest)
+                check(path, reply.checksum)
 
     def file(self, index: int) -> Path | None:
         """Where this client's value waits, encoded, unless it is None."""

@@ -68,7 +68,7 @@ class Fold:
     def _add(self, reply: Reply, target: Accumulator) -> None:
         path = self._terms.spool / str(reply.update)
         target.add(flatten(codec.view(path)), reply.weight)
-        spool.check(path, reply.digest)
+        spool.check(path, reply.checksum)
         path.unlink()
 
     def _layout(self, reply: Reply) -> Layout:

@@ -1,12 +1,11 @@
 """From a report that has come from another machine to a reply that can be added up."""
 
-import hashlib
-import time
 from collections.abc import Mapping
 from typing import Any
 
 from covey.core import codec
-from covey.core.blobs import Blobs, DamagedBlob
+from covey.core.blobs import Blobs, DamagedBlob, verify
+from covey.core.checksums import quick_checksum
 from covey.core.values import Value
 from covey.federated import spool
 from covey.federated.client import Result
@@ -16,8 +15,6 @@ from covey.federated.folder import writing
 from covey.federated.vetting import Refused, vet
 from covey.federated.wrapping import Wrapping
 from covey.protocol.phases import Outcome
-
-_FRESH_SECONDS = 1.0
 
 
 def read(exchange: Exchange, client: int, report: Mapping[str, Any], blobs: Blobs) -> Reply:
@@ -29,12 +26,15 @@ def read(exchange: Exchange, client: int, report: Mapping[str, Any], blobs: Blob
     terms, is_wrapped = exchange.terms, len(exchange.arguments) > 2
     inline, blob = ((report["value"] or {}).get(form) for form in ("inline", "blob"))
     try:
-        value = payloads.from_text(inline) if inline else _stored(blobs, blob) if blob else None
-        match payloads.from_text(report["summary"] or ""):
-            case {"weight": weight, "metrics": metrics}:
-                result = Result(value, weight, metrics)
-            case _:
-                raise Refused("sent no weight and metrics")
+        summary = payloads.from_text(report["summary"] or "")
+        if not (isinstance(summary, dict) and {"weight", "metrics"} <= summary.keys()):
+            raise Refused("sent no weight and metrics")
+        value, checksum = None, None
+        if inline:
+            value = payloads.from_text(inline)
+        elif blob:
+            value, checksum = _stored(blobs, blob, summary.get("checksum"))
+        result = Result(value, summary["weight"], summary["metrics"])
         if is_wrapped:
             result = Wrapping.of(exchange.arguments).receive(result, terms, exchange.arguments)
         vetted = vet(result, terms)
@@ -49,22 +49,25 @@ def read(exchange: Exchange, client: int, report: Mapping[str, Any], blobs: Blob
     update = None if vetted.value is None else str(client)
     with writing(terms.spool):
         if update and (inline or vetted.value is not value):
-            spool.put(terms.spool, update, vetted.value)
-            blob = spool.digest_if_small(terms.spool / update, vetted.value)
+            checksum = spool.put_checked(terms.spool, update, vetted.value)
         elif update:
             terms.spool.mkdir(exist_ok=True)
             (terms.spool / update).hardlink_to(blobs.path(str(blob)))
-    return reply._replace(update=update, digest=blob)
+    return reply._replace(update=update, checksum=checksum)
 
 
-def _stored(blobs: Blobs, digest: str) -> Value:
-    """A small blob is checked in memory. A large one was hashed as it arrived, and is again if it has waited since."""
+def _stored(blobs: Blobs, digest: str, sent_checksum: object) -> tuple[Value, int]:
+    """A result that has been found whole, and its checksum.
+
+    The checksum that its worker has sent is far quicker to check than the SHA-256, which decides if that one is
+    missing or differs. So a node cannot fail the job by sending a wrong one.
+    """
     path = blobs.path(digest)
-    status = path.stat()
-    if status.st_size <= spool.SMALL_BYTES:
-        data = path.read_bytes()
-        if hashlib.sha256(data).hexdigest() != digest:
-            raise DamagedBlob(f"{path}, a client's result, is damaged")
-        return codec.decode(data)
-    is_fresh = time.time() - status.st_mtime < _FRESH_SECONDS
-    return codec.view(path if is_fresh else blobs.verified_path(digest))
+    try:
+        data = codec.mapped(path)
+    except FileNotFoundError:
+        raise DamagedBlob(f"{path}, a client's result, is missing") from None
+    checksum = quick_checksum([data])
+    if not (isinstance(sent_checksum, int) and sent_checksum == checksum):
+        verify(path, digest)
+    return codec.decode(data), checksum

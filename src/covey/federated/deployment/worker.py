@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.core import codec, linux, logfile, terminal
+from covey.core.checksums import quick_checksum
 from covey.core.errors import CoveyError, UsageError
 from covey.core.examples import Example, Selector, SelectorError
 from covey.core.files import Buffer
@@ -79,15 +80,15 @@ class _Task:
         if vetted is None:
             fault = Outcome.FAILED_HALTED if reply.is_fatal else self._fault
             return {"failure": reply.failure, "traceback": reply.traceback, "fault": fault}
-        report: dict[str, Any] = {
-            "summary": payloads.to_text(codec.encode({"weight": reply.weight, "metrics": reply.metrics}))
-        }
+        report: dict[str, Any] = {}
+        summary = {"weight": reply.weight, "metrics": reply.metrics}
         if vetted.value is not None:
             if payloads.is_small(chunks := codec.encode(vetted.value)):
                 report["value"] = {"inline": payloads.to_text(chunks)}
             else:
                 self._put("task/value", chunks)
-        return report
+                summary["checksum"] = quick_checksum(chunks)
+        return report | {"summary": payloads.to_text(codec.encode(summary))}
 
     def _describe(self, error: BaseException) -> tuple[str, str]:
         """An error's message may hold private data, so all of it goes to the node's log, and less may travel."""

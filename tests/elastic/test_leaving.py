@@ -98,7 +98,8 @@ def test_break_saves_each_ranks_last_step_and_only_force_goes_on_from_it(covey):
         flags = ("--out=out", "--resume", "--max-restarts=1", f"--nproc-per-node={workers}")
         return covey("launch", *flags, *words, **options)
 
-    script, totals = covey.write("a.py", TALLY), ["rank 0: step 7, total 7", "rank 1: step 7, total 700"]
+    script = covey.write("a.py", TALLY + "    if rank:\n        os._exit(0)\n")
+    totals = ["rank 0: step 7, total 7", "rank 1: step 7, total 700"]
     first = run(2, script, "--die-at=4", "--until=7")
     assert (sorted(first.stdout.splitlines()), "finished: 7 steps, 1 restart" in first.stderr) == (totals, True)
     again = run(2, script, "--until", 7, "--die-at", 4)
@@ -114,13 +115,34 @@ def test_exit_in_a_loop_is_a_pause_and_a_batch_that_was_not_trained_on_is_not_co
     loop = """
     for batch in state.batches(10, batch_size=1):
         if batch.step == int(os.environ["PAUSE_AT"]):
-            sys.exit(0)
+            (sys.exit if batch.step == 5 else os._exit)(0)
+        train()
+        if batch.step == 8:
+            break
+    os._exit(0)
+    """
+    for pause_at, steps in ((5, 5), (7, 7), (-1, 9)):
+        launch(covey, loop, f"--env=PAUSE_AT={pause_at}", "--resume")
+        assert saved(covey) == (steps, steps)
+
+
+@pytest.mark.services
+@pytest.mark.parametrize(
+    "interruption", ["signal.raise_signal(signal.SIGALRM)", "threading.Thread(target=os._exit, args=[0]).start()"]
+)
+def test_an_exit_that_interrupts_a_step_does_not_save_half_of_it(covey, interruption):
+    loop = f"""
+    import threading
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit(0))
+    for batch in state.batches(10, batch_size=1):
+        train()
+        if batch.step == 5:
+            {interruption}
+            time.sleep(60)
         train()
     """
-    launch(covey, loop, "--env=PAUSE_AT=6")
-    assert saved(covey) == (6, 6)
-    launch(covey, loop, "--env=PAUSE_AT=-1", "--resume")
-    assert saved(covey) == (10, 10)
+    launch(covey, loop)
+    assert saved(covey) == (4, 8)
 
 
 @pytest.mark.services

@@ -1,7 +1,8 @@
 """A worker's ties to its launcher."""
 
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -37,6 +38,13 @@ class Invocation(NamedTuple):
     force: bool
 
 
+class Success(NamedTuple):
+    """How a script exits with 0."""
+
+    exit: SystemExit | None = None  # if it has called `sys.exit`
+    is_abrupt: bool = False  # it has called `os._exit`, and so may still be in its loop
+
+
 @dataclass
 class Tether:
     line: Channel
@@ -46,14 +54,16 @@ class Tether:
     between_failures: float | None  # seconds, as far as this job has seen
     invocation: Invocation
     is_stateful: bool = False
-    on_success: Callable[[SystemExit | None], None] | None = None  # called last of all, if the script exits with 0
+    on_success: Callable[[Success], None] | None = None  # called last of all, if the script exits with 0
+    success: Success | None = None  # once the script has ended with 0
+    pid: int = field(default_factory=os.getpid)  # the script's forks inherit all this
 
     def may_save_at_exit(self, place: list[int]) -> bool:
         """Wait until the other ranks have ended too. Return whether all did so with 0, and at this place."""
         self.line.send({"type": "ended", "place": place})
         return bool(self.line.receive()[0].get("save"))
 
-    def note_stateful(self, on_success: Callable[[SystemExit | None], None] | None = None) -> None:
+    def note_stateful(self, on_success: Callable[[Success], None] | None = None) -> None:
         """Say that this worker shows its progress, and has nothing to do on SIGTERM once a peer has failed."""
         self.is_stateful = True
         self.on_success = on_success or self.on_success

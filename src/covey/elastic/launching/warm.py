@@ -37,6 +37,7 @@ def main() -> None:
         return None
     sys.argv[:] = sys.argv[2:-1]
     job["entry"] = sys.argv[0]
+    os._exit = worker.conclude_and_exit  # before any module of the script's can import it by name
     entry, root = _enter(job)
     prelude = Prelude() if job["cold"] or not entry else prelude_of(entry, root)
     if spoiler := _warm_up(prelude, job["skip"]):

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -19,7 +20,7 @@ from covey.core.terminal import clipped
 from covey.core.tracebacks import explain
 from covey.elastic import tether
 from covey.elastic.channel import Channel, Message
-from covey.elastic.tether import Board, Dial, Invocation, Tether
+from covey.elastic.tether import Board, Dial, Invocation, Success, Tether
 
 DUMP_SIGNAL = signal.SIGRTMIN + 7  # the USR signals belong to the script
 # What gloo, NCCL and the store say when the trouble is another rank's.
@@ -27,6 +28,8 @@ _ECHO = re.compile(
     r"Connection (closed|reset|refused)|Broken pipe|Socket closed|connectFullMesh|remote process exited"
     r"|ncclRemoteError|NCCL communicator was aborted|Timed out waiting \d+ms for"
 )
+_exit = os._exit  # the real one
+_concluding = threading.RLock()  # a thread that calls `os._exit` waits for a last save that has begun
 
 
 def ignore_until_started(*_: object) -> None:
@@ -50,9 +53,8 @@ def serve(job: Message, line_fd: int, vault_fd: int, board_fd: int, stacks_fd: i
         Invocation(job["id"], arguments.recorded(sys.argv[1:]), job["force"]),
     )
     ties = Tether(line, Channel(vault_fd), Board(board_fd), snapshot, order["between_failures"], invocation)
-    tether.current, pid = ties, os.getpid()
-    success: list[SystemExit | None] = []
-    atexit.register(_conclude, ties, pid, success)  # first, so that it comes after the script's threads and handlers
+    tether.current = ties
+    atexit.register(_conclude, ties)  # first, so that it comes after the script's threads and handlers
     try:
         if order["task"] == "probe":
             from covey.elastic.training.probe import probe
@@ -62,34 +64,48 @@ def serve(job: Message, line_fd: int, vault_fd: int, board_fd: int, stacks_fd: i
         if job["counts_optimiser_steps"] and "torch" in sys.modules:
             _count_optimiser_steps(ties)
         _run(job)
-        success.append(None)
+        ties.success = Success()
     except SystemExit as exit:
         if exit.code in (0, None):
-            success.append(exit)
-        elif os.getpid() == pid:  # now, since shutting down breaks the peers' connections
+            ties.success = Success(exit)
+        elif os.getpid() == ties.pid:  # now, since shutting down breaks the peers' connections
             if not isinstance(exit.code, int):
                 print(exit.code, file=sys.stderr, flush=True)
                 exit.code = 1
             line.send({"type": "exits", "status": exit.code})
         raise
     except BaseException as error:
-        if os.getpid() != pid:
+        if os.getpid() != ties.pid:
             raise
         _report(error, line)
         sys.exit(1)
     ties.board.dials[Dial.WATCHED] = 0
 
 
-def _conclude(ties: Tether, pid: int, success: list[SystemExit | None]) -> None:
-    """Let a State have the last word, if the script has succeeded: by `sys.exit(0)`, or by reaching its end."""
-    if success and ties.on_success and os.getpid() == pid:
+def conclude_and_exit(status: int) -> NoReturn:
+    """Stands in for `os._exit`, which skips the exit handler that would save the last step."""
+    ties = tether.current
+    if ties and status == 0:
+        raised = sys.exception()
+        ties.success = ties.success or Success(raised if isinstance(raised, SystemExit) else None, is_abrupt=True)
+        _conclude(ties)
+    _exit(status)
+
+
+def _conclude(ties: Tether) -> None:
+    """Let a State have the last word, once, if the script has succeeded: by an exit with 0, or by reaching its end."""
+    if not ties.success or os.getpid() != ties.pid:
+        return
+    with _concluding:
+        on_success, ties.on_success = ties.on_success, None
         try:
-            ties.on_success(success[0])
+            if on_success:
+                on_success(ties.success)
         except Exception as error:
             _report(error, ties.line)
             with suppress(OSError, ValueError):
                 sys.stdout.flush()
-            os._exit(1)  # an exit handler cannot change the status in any other way
+            _exit(1)  # an exit handler cannot change the status in any other way
 
 
 def _run(job: Message) -> None:

@@ -71,7 +71,7 @@ class Departure:
 
     def is_failure(self, exit: SystemExit | None = None) -> bool:
         """Whether the step may be half done, though the script has gone on or has exited with 0."""
-        return self.stopping.has_raised or bool(self.raised_at and not self.is_by(exit))
+        return self.stopping.has_interrupted or bool(self.raised_at and not self.is_by(exit))
 
 
 def exception_in_flight() -> Sites:

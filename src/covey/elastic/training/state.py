@@ -1,5 +1,6 @@
 """All that a script needs in order to go on where it was: its objects, and its place in the data."""
 
+import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, suppress
@@ -11,7 +12,7 @@ from covey.core import units
 from covey.core.errors import UsageError
 from covey.core.terminal import StepLines, say
 from covey.elastic import tether
-from covey.elastic.tether import Board, Dial
+from covey.elastic.tether import Board, Dial, Success
 from covey.elastic.training import ddp, generators, hyperparameters
 from covey.elastic.training.batches import Batch, batch_of, fetched, splitter_for
 from covey.elastic.training.capture import Capture
@@ -33,6 +34,7 @@ class _InHand(NamedTuple):
     share: Share
     stopping: Stopping
     is_first: bool  # of its loop, since the workers started
+    thread: int
 
 
 class State:
@@ -135,7 +137,7 @@ class State:
             stack.callback(dials.__setitem__, Dial.WATCHED, 0)
             dials[Dial.WATCHED], dials[Dial.STEP] = 1, self._step
             for share, data in fetch():
-                self._hold(_InHand(share, stopping, self._step == first))
+                self._hold(_InHand(share, stopping, self._step == first, threading.get_ident()))
                 try:
                     yield batch_of(share, data, self._step, self._world.size, splitter)
                 except GeneratorExit:
@@ -193,10 +195,13 @@ class State:
         if must_stop:
             stopping.leave()
 
-    def _finish(self, exit: SystemExit | None) -> None:
+    def _finish(self, success: Success) -> None:
         """The script is about to exit with 0. Save the loop that it has left, if every other rank does the same."""
         assert self._ties and self._saver and self._coverage  # noqa: PT018
         self._coverage.check_at_exit()
+        exit, left_abruptly = success.exit, self._in_hand if success.is_abrupt else None
+        if left_abruptly and left_abruptly.thread != threading.get_ident():  # the step goes on meanwhile
+            return
         self._leave(self._loop, is_now=False)
         if not (departure := self._departure) or departure.is_failure(exit):
             return
@@ -204,7 +209,9 @@ class State:
             say("covey: the last steps are not saved: the state has changed since, and a copy did not fit in memory")
         elif self._ties.may_save_at_exit([self._loop, departure.step]):
             world, place = self._world.over_store(), self._place(departure)
-            (is_pause,) = world.greatest([departure.is_by(exit) or departure.stopping.was_warned])
+            (is_pause,) = world.greatest(
+                [bool(left_abruptly) or departure.is_by(exit) or departure.stopping.was_warned]
+            )
             place["is_over"] = not is_pause
             self._saver.save(departure.capture, place, is_last=True, world=world)
             world.close()

@@ -17,14 +17,16 @@ class Stopping:
     def __init__(self) -> None:
         self.asked = False
         self.was_warned = False  # so that a `break` may mean "not now" rather than "done"
-        self.has_raised = False  # in a handler, and so at any point of a step
+        self.has_interrupted = False  # a handler is running or has raised, which may be at any point of a step
         self._before: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if tether.current and threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, *(one for one in USER_SIGNALS if callable(signal.getsignal(one)))):
-                self._before[number] = signal.getsignal(number)
-                signal.signal(number, self._hear)
+            for number in signal.valid_signals():
+                handler = signal.getsignal(number)
+                if number == signal.SIGTERM or (callable(handler) and handler is not signal.default_int_handler):
+                    self._before[number] = handler
+                    signal.signal(number, self._hear)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -40,12 +42,10 @@ class Stopping:
     def _hear(self, number: int, frame: FrameType | None) -> None:
         self.asked |= number == signal.SIGTERM
         if callable(handler := self._before[number]):
-            self.was_warned = True
-            try:
-                handler(number, frame)
-            except BaseException:
-                self.has_raised = True
-                raise
+            self.was_warned |= number in (signal.SIGTERM, *USER_SIGNALS)
+            before, self.has_interrupted = self.has_interrupted, True
+            handler(number, frame)
+            self.has_interrupted = before
 
 
 def leave_stopping_to_parent(_: int) -> None:

@@ -17,6 +17,8 @@ from covey.core.errors import CoveyError, Damaged, UsageError
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
 
+DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT)
+_LEAST_FREE_BYTES = 64 << 10
 # A process that has just been killed may need a moment to let go.
 _LOCK_WAIT_SECONDS = 2.0
 _READ_BYTES = 256 << 10
@@ -32,8 +34,26 @@ class InUse(UsageError):
     pass
 
 
-def is_disk_full(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+def is_disk_full(error: BaseException | None, place: Path | None = None) -> bool:
+    """Whether the system or SQLite has failed for lack of room.
+
+    SQLite says only "disk I/O error" when it has no room for the index of its log. `place`, the database's folder,
+    tells that from other failures.
+    """
+    if isinstance(error, OSError):
+        return error.errno in DISK_FULL_ERRNOS
+    code = getattr(error, "sqlite_errorname", "")
+    return code == "SQLITE_FULL" or bool(code.startswith("SQLITE_IOERR") and place and has_no_room(place))
+
+
+def has_no_room(place: Path) -> bool:
+    """Whether the disk that holds this file or folder is full for our user."""
+    try:
+        space = os.statvfs(place)
+    except OSError:
+        return False
+    free_blocks = space.f_bfree if os.geteuid() == 0 else space.f_bavail
+    return space.f_blocks > 0 and free_blocks * space.f_frsize < _LEAST_FREE_BYTES
 
 
 def stays_inside(name: str) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from covey.core.errors import counted
+from covey.core.files import has_no_room
 
 _RETRY_SECONDS = 0.25
 _UNMARKED = 0  # the time of a log whose last write has failed. Setting it takes no room, and the next write resets it
@@ -97,9 +98,7 @@ def append_whole(additions: Mapping[Path, bytes]) -> None:
 def mark_last_gap(path: Path) -> None:
     """Call it when a process that wrote to this log has ended, since that may have had no room for its mark."""
     with suppress(OSError):
-        space = os.statvfs(path)
-        is_full = space.f_blocks and not (space.f_bfree if os.geteuid() == 0 else space.f_bavail)
-        if is_full or path.stat().st_mtime == _UNMARKED:
+        if has_no_room(path) or path.stat().st_mtime == _UNMARKED:
             log = at(path)
             log.note_gap()
             log.mark_gap()

@@ -136,8 +136,10 @@ def answer_call(*functions: Callable[..., Any]) -> None:
         answer = {"value": {function.__name__: function for function in functions}[name](*arguments)}
     except CoveyError as error:
         answer = {"error": str(error), "damaged": isinstance(error, Damaged)}
-    except OSError:
-        os._exit(DISK_FULL_STATUS)  # there may be no room for an answer
+    except OSError as error:
+        if files.is_disk_full(error):
+            os._exit(DISK_FULL_STATUS)  # there may be no room for an answer
+        answer = {"error": str(error), "damaged": False}
     path.write_text(json.dumps(answer))
     os._exit(0)  # without waiting for the sessions of async file systems
 

@@ -167,7 +167,7 @@ def claim(path: Path, resume: bool) -> Iterator[RunFolder]:
         except FileExistsError:
             raise UsageError(f"{path} is a file; --out takes a folder") from None
         except (OSError, sqlite3.Error) as error:
-            if files.is_disk_full(error) or "disk is full" in str(error):
+            if files.is_disk_full(error, path):
                 raise files.DiskError(f"cannot write to {path}: {_cause(error)}") from None
             raise UsageError(f"cannot use {path} as the run's folder: {_cause(error)}") from None
         stack.callback(journal.close)

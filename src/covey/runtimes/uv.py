@@ -1,12 +1,12 @@
 """Running uv, with this machine's package index."""
 
-import errno
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from covey.core.errors import CoveyError, UsageError, sample
+from covey.core.files import DISK_FULL_ERRNOS
 from covey.core.supervisor import describe_exit
 from covey.runtimes import tools
 from covey.runtimes.launcher import Launcher
@@ -41,7 +41,7 @@ def run(arguments: list[str], task: str, folder: Path, launcher: Launcher, share
         said = tools.text_of(output)
     launcher.check()
     if status:
-        for number in (errno.ENOSPC, errno.EDQUOT):
+        for number in DISK_FULL_ERRNOS:
             if f"(os error {number})" in said or f"[Errno {number}]" in said:
                 raise OSError(number, f"{os.strerror(number)} while installing the app's dependencies")
         raise UsageError(

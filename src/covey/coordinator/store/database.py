@@ -1,7 +1,6 @@
 """Opening the database, migrating it, and running transactions off the event loop."""
 
 import asyncio
-import shutil
 import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,14 +12,13 @@ from alembic import command, config, util
 from alembic.migration import MigrationContext
 from sqlalchemy import Connection, exc
 
-from covey.core import sqlite
+from covey.core import files, sqlite
 from covey.core.errors import CoveyError, Damaged, UsageError
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 RESTORE = "restore the coordinator's folder and database from one backup, or start anew with another --dir"
-_LEAST_FREE_BYTES = 1 << 20
 
 
 class StoreUnavailable(CoveyError):
@@ -82,12 +80,9 @@ class Database:
         self._thread.shutdown()
         self._engine.dispose()
 
-    def _cause(self, error: object) -> str:
-        """SQLite says only "disk I/O error" when it has no room for the index of its log."""
-        is_io_error = getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_IOERR
-        if is_io_error and self._file and shutil.disk_usage(self._file.parent).free < _LEAST_FREE_BYTES:
-            return "the disk is full"
-        return str(error).strip()
+    def _cause(self, error: BaseException | None) -> str:
+        is_full = files.is_disk_full(error, self._file and self._file.parent)
+        return "the disk is full" if is_full else str(error).strip()
 
 
 def _engine(url: str) -> sa.Engine:

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from covey.core import sqlite
+from covey.core import files, sqlite
 from covey.core.errors import Damaged, UsageError
 from covey.protocol.devices import MAX_PASSES, Pass
 from covey.protocol.messages import Report
@@ -44,6 +44,7 @@ class Diary:
 
     def __init__(self, path: Path) -> None:
         self.damage: str | None = None
+        self._folder = path.parent
         aside, has_run = path.with_suffix(".damaged"), path.with_name("jobs").exists()
         try:
             sqlite.check(path, is_expected=has_run, advice=f"it is set aside as {aside.name}", syncs_each_commit=False)
@@ -148,7 +149,7 @@ class Diary:
         except sqlite3.OperationalError as error:
             if error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
                 raise
-            number = errno.ENOSPC if error.sqlite_errorcode == sqlite3.SQLITE_FULL else errno.EIO
+            number = errno.ENOSPC if files.is_disk_full(error, self._folder) else errno.EIO
             raise OSError(number, os.strerror(number)) from None
 
 

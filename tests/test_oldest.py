@@ -12,13 +12,14 @@ from packaging.version import Version
 from tests.cluster import Cluster
 from tests.docs.pages import ROOT
 from tests.elastic.course import Course
+from tests.runtimes.services import advisories
 from tests.templates import new, train
 
 pytestmark = pytest.mark.services
 
 OLDEST = ROOT / ".venv/oldest"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-EXTRAS = ("examples", "postgres", "privacy", "tables", "tensorboard", "torch")
+EXTRAS = PROJECT["optional-dependencies"].keys() - {"dev", "flower"}
 
 PRIVATE = """
     import numpy as np
@@ -64,6 +65,26 @@ def test_our_ranges_admit_flowers_pins():
     assert {"cryptography", "fastapi", "typer"} <= {one.name for one in pinned}
     for one in pinned:
         assert metadata.version(one.name) in ours[one.name] & one.specifier, one
+
+
+def test_our_ranges_admit_the_pins_of_the_oldest_flower(oldest):
+    (wanted,) = map(Requirement, PROJECT["optional-dependencies"]["flower"])
+    bound = next(one.version for one in wanted.specifier if one.operator == ">=")
+    assert f"\nflwr=={bound}." in (OLDEST / "with-flower.txt").read_text()
+
+
+def test_the_adapters_load_and_an_audit_finds_a_flaw(oldest):
+    code = """if True:
+        import sys
+        import ray, s3fs
+        import covey.cli.tracking.to_mlflow, covey.engines.kubernetes.engine, covey.engines.ray.workforce
+        from covey.runtimes.checking.security import _audit
+        (flaw,) = _audit({"six": "1.16.0"}, sys.argv[1])[0]["vulns"]
+        print(*sorted({flaw["id"], *flaw["aliases"]}))
+    """
+    with advisories() as service:
+        names = subprocess.check_output([OLDEST / "bin/python", "-c", code, service.url], text=True)
+    assert names == "CVE-2026-1 GHSA-test\n"
 
 
 def test_the_demo_learns_simulated_and_on_nodes(oldest):

@@ -231,6 +231,7 @@ class Awaited(BaseModel):
 
 class Ended(BaseModel):
     answered: list[Id] = Field(description="The exchanges that wait for nobody, in the order of their last reports.")
+    first: Answers | None = Field(description="The answers of the first of those, which spares a request.")
     absent: list[Id] = Field(description="Those that wait only for nodes that have not come back in time.")
 
 

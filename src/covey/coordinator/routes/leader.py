@@ -64,8 +64,10 @@ async def endings(visit: Leader, awaited: Awaited, wait: Wait = 0) -> Ended:
         await visit.coordinator.board.endings[visit.caller.id].wait(wait)
     exchanges.sort(key=lambda exchange: exchange.last_report)
     waiting = [exchange for exchange in exchanges if exchange.unanswered]
+    answered = [exchange for exchange in exchanges if not exchange.unanswered]
     return Ended(
-        answered=[exchange.id for exchange in exchanges if not exchange.unanswered],
+        first=await _answers(visit, answered[0], 0, 0) if answered else None,
+        answered=[exchange.id for exchange in answered],
         absent=[one.id for one in waiting if all(presence.is_absent(one.job.nodes[at]) for at in one.unanswered)],
     )
 

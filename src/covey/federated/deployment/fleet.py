@@ -30,6 +30,7 @@ class _Flying:
     deadline: float | None
     since: float
     failure: str | None = None
+    answers: Any = None  # if they have come with the news of its end
 
 
 class NodeFleet:
@@ -113,6 +114,8 @@ class NodeFleet:
         by_id = {self._flights[client].id: client for client in clients}
         ended = self._call("POST", f"/v1/leader/endings?wait={seconds:f}", {"exchanges": list(by_id)})
         answered, absent = ([by_id[id] for id in ended[kind]] for kind in ("answered", "absent"))
+        if ended["first"]:
+            self._flights[answered[0]].answers = ended["first"]
         for client in clients:
             flying = self._flights[client]
             if client in answered:
@@ -132,7 +135,8 @@ class NodeFleet:
                 self.recall([client])
                 yield Delivery([Reply(client, flying.failure, seconds=time.monotonic() - flying.since)])
             else:
-                answers = self._call("GET", f"/v1/leader/exchanges/{self._flights.pop(client).id}")
+                del self._flights[client]
+                answers = flying.answers or self._call("GET", f"/v1/leader/exchanges/{flying.id}")
                 ((_, report),), (took,) = answers["reports"], answers["seconds"]
                 yield Delivery([reports.read(exchange, client, report, self._blobs)._replace(seconds=took)])
 

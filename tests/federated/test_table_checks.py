@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import wraps
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from covey.core.errors import CoveyError, UsageError
-from covey.federated import App, Collect, Result, RoundFailed, Tables, read_table
+from covey.federated import App, Collect, Result, RoundFailed, Run, Tables, read_table
 from covey.federated.secure.server import SecureExchange
 from covey.federated.tables import codes, scores, spelling, tables, units
 from covey.federated.tables.kinds import judge
@@ -275,7 +276,7 @@ def test_another_unit_is_told_from_chance(seed, count, spread, factor):
     columns = [rng.lognormal(rng.uniform(-0.2, 0.2), spread, 80) * (1 if site else factor) for site in range(count)]
     sites = {str(site): units.magnitude(column) for site, column in enumerate(columns)}
     centres = {"count": count, "variance": np.var([own.centre for own in sites.values()], ddof=1)}
-    assert bool(units.may_differ("x", centres) and units.objection("x", sites)) == (factor != 1)
+    assert bool(units.may_differ("x", centres) and units.objections({"x": sites})) == (factor != 1)
 
 
 @pytest.mark.parametrize(
@@ -288,7 +289,32 @@ def test_another_unit_is_told_from_chance(seed, count, spread, factor):
     ],
 )
 def test_imperial_units_are_told_from_a_childrens_hospital(name, one, other, is_unit):
-    assert bool(units.objection(name, {"a": units.magnitude(one), "b": units.magnitude(other)})) == is_unit
+    assert bool(units.objections({name: {"a": units.magnitude(one), "b": units.magnitude(other)}})) == is_unit
+
+
+def adults(seed):
+    rng = np.random.default_rng(seed)
+    usual = {"gewicht": (76, 0.17), "taille": (170, 0.055), "fieber": (37, 0.015), "room_temp": (20, 0.1)}
+    usual |= {"hb": (13.8, 0.11), "calcium": (2.35, 0.06), "pco2": (5.3, 0.15), "pulse": (72, 0.15)}
+    return patients(seed, **{name: mean * rng.lognormal(0, spread, ROWS) for name, (mean, spread) in usual.items()})
+
+
+def test_a_known_conversion_stops_the_run_whatever_the_column_is_called(study):
+    odd = adults(2)
+    factors = {"gewicht": 2.2046, "taille": 1 / 2.54, "hb": 0.6206, "calcium": 4.008, "pco2": 7.5}
+    odd[list(factors)] *= list(factors.values())
+    odd[["fieber", "room_temp"]] = odd[["fieber", "room_temp"]] * 1.8 + 32
+    with pytest.raises(UsageError, match="another unit") as caught:
+        study({"a": adults(0), "b": adults(1), "c": odd})
+    named = {line.split("'")[1] for line in str(caught.value).splitlines() if " at c than " in line}
+    assert named == {*factors, "fieber", "room_temp"}
+
+
+def test_children_who_weigh_what_adults_do_in_kilograms_per_pound_pass(study):
+    children = adults(2)
+    children["age"] = RNG.integers(8, 13, ROWS)
+    children[["gewicht", "taille"]] *= [1 / 2.2046, 0.82]
+    assert "gewicht" in study({"a": adults(0), "b": adults(1), "c": children})[0]["columns"]
 
 
 @pytest.mark.parametrize("name", ["iris", "wine", "breast_cancer", "digits"])
@@ -324,6 +350,37 @@ def test_agreeing_needs_every_site_and_never_drops_its_masks(study, monkeypatch,
     silence(monkeypatch, "b")
     with pytest.raises(RoundFailed, match="only a has answered, and its sums are never sent unmasked"):
         study(frames, min_clients=1)
+
+
+def test_a_score_needs_every_site_that_has_agreed(study, monkeypatch):
+    frames = {name: patients(seed) for seed, name in enumerate("abc")}
+    count = Tables.count_predictions
+    calls = iter(range(99))
+
+    def fails_once(*args):
+        if next(calls) == 1:
+            raise Refused("fell silent")
+        return count(*args)
+
+    monkeypatch.setattr(Tables, "count_predictions", fails_once)
+    with pytest.raises(RoundFailed, match=r"minimum is 3.*\(b\) fell silent"):
+        study(frames, "score", {"settings": {"rounds": 2}})
+    silence(monkeypatch, "c")
+    assert study(frames, "score", min_clients=2)[1] == study({"a": frames["a"], "b": frames["b"]}, "score")[1]
+
+
+def test_the_deadline_holds_for_every_exchange_of_the_agreement(study, monkeypatch):
+    deadlines, gather = {}, Run.gather
+
+    @wraps(gather)
+    def noting(run, call, **options):
+        deadlines[call.task] = options.get("deadline")
+        return gather(run, call, **options)
+
+    monkeypatch.setattr(Run, "gather", noting)
+    study({"a": patients(0), "b": patients(1, age=RNG.integers(1, 17, ROWS))}, deadline=77)
+    ours = ("_survey_table", "_table_centres", "_table_magnitudes", "_training_rows")
+    assert deadlines == {**dict.fromkeys(ours, 77), "rows": None}
 
 
 @pytest.mark.parametrize("sites", ["a", "ab"])

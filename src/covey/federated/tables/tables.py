@@ -18,6 +18,7 @@ from covey.federated.analytics.queries import describe
 from covey.federated.app import App
 from covey.federated.client import Client, Result
 from covey.federated.intake import OpenFleet
+from covey.federated.privacy.options import CentralDP
 from covey.federated.run import Run
 from covey.federated.secure.options import FEWEST
 from covey.federated.strategies.strategy import cohort_size
@@ -83,7 +84,7 @@ class Tables:
             missing: Codes that stand for a missing value: -999 for every column, or "age:99" for one.
             unchecked: Columns in which a number like -999 is real, or whose scale or levels differ between sites.
             min_clients: Go on without the other sites if so many answer. By default, all must.
-            deadline: Seconds that a site has for its answer.
+            deadline: Seconds that a site has for each of its answers.
         """
         order = Order(
             data=os.fspath(data) if data else None,
@@ -110,9 +111,9 @@ class Tables:
             run, schema["order"], _fingerprints(surveys), lambda: _fingerprints(surveys | ask())
         )
         if len(schema["rows"]) > 1 and not any(own.get("is_random", True) for own in surveys.values()):
-            _check_units(run, schema, order.unchecked)
+            _check_units(run, schema, order.unchecked, deadline)
         if order.target:
-            schema |= _scaling(run, schema)
+            schema |= _scaling(run, schema, deadline)
         saved = {name: schema[name] for name in _SAVED if name in schema}
         (run.out / "schema.json").write_text(json.dumps(saved, indent=2) + "\n")
         return schema
@@ -166,10 +167,13 @@ class Tables:
         """The `accuracy` over all sites' rows, the `majority_share` that guessing gets, and for two classes the `auc`.
 
         `call` is of a task that returns `count_predictions(...)`. Sites that have their own tables add their counts
-        under secure aggregation. `options` are those of `gather`.
+        under secure aggregation. `options` are those of `gather`. Every site must answer, unless `min_clients` is
+        among them.
         """
         is_alone = len(schema["sites"]) == 1
         options = {"secure": schema["source"] == OWN and not is_alone, **options}
+        if options.get("min_clients") is None:
+            options |= _everyone(run, schema, options)
         totals = run.gather(
             call, like=scores.blank_counts(len(schema["classes"]), is_alone), aggregate=Sum(), **options
         )
@@ -228,12 +232,23 @@ def _part(frame: "DataFrame", held_out: bool) -> "DataFrame":
     return frame.iloc[np.sort(shuffled[:held] if held_out else shuffled[held:])]
 
 
-def _describe(run: Run, schema: Mapping[str, Any], call: Call, columns: list[str]) -> dict[str, dict[str, float]]:
+def _everyone(run: Run, schema: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options with which all who are asked must answer. By default those are the sites that have agreed."""
+    if options.get("fraction") is not None and isinstance(options.get("privacy"), CentralDP):
+        return {}  # the cohort's size is a secret
+    clients = options.get("clients")
+    if clients is None and options.get("fraction") is None and not schema.get("is_open"):
+        clients = schema["sites"]
+    clients = list(clients) if isinstance(clients, Iterable) and not isinstance(clients, str) else clients
+    return {"clients": clients, "min_clients": cohort_size(run, {**options, "clients": clients})}
+
+
+def _describe(
+    run: Run, schema: Mapping[str, Any], call: Call, columns: list[str], deadline: float | None
+) -> dict[str, dict[str, float]]:
     """Over all sites that have agreed. One without rows takes part too, so that the protection stays the same."""
-    sites = schema["sites"]
-    return (
-        describe(run, call, columns, clients=sites, min_clients=len(sites), secure=schema["secure"]) if columns else {}
-    )
+    options = {"clients": schema["sites"], "min_clients": len(schema["sites"]), "deadline": deadline}
+    return describe(run, call, columns, secure=schema["secure"], **options) if columns else {}
 
 
 def _measured(schema: Mapping[str, Any]) -> list[str]:
@@ -254,21 +269,22 @@ def _check_grades(frame: "DataFrame", categories: Mapping[str, list[str]], kinds
                 )
 
 
-def _check_units(run: Run, schema: Mapping[str, Any], unchecked: Collection[str]) -> None:
+def _check_units(run: Run, schema: Mapping[str, Any], unchecked: Collection[str], deadline: float | None) -> None:
     """Totals show which columns can be in different units at all. Only for those does each site give its magnitude."""
     columns = [name for name in _measured(schema) if name not in unchecked]
     call = Call("_table_centres", (dict(schema),), {})
-    totals = _describe(run, schema, call, [*columns, *(_FIRST + name for name in columns)])
+    totals = _describe(run, schema, call, [*columns, *(_FIRST + name for name in columns)], deadline)
     _raise_any(units.objection_to_coding(name, totals[_FIRST + name], len(schema["rows"])) for name in columns)
     if not (doubtful := [name for name in columns if units.may_differ(name, totals[name])]):
         return
     call = Call("_table_magnitudes", (dict(schema), doubtful), {})
-    answers = run.gather(call, clients=schema["sites"], min_clients=len(schema["sites"]), aggregate=Collect()).value
+    sites = schema["sites"]
+    answers = run.gather(call, clients=sites, min_clients=len(sites), deadline=deadline, aggregate=Collect()).value
     by_site = {run.clients[index]: answer.value for index, answer in answers.items()}
-    _raise_any(
-        units.objection(name, {site: units.Magnitude(*own[name]) for site, own in by_site.items() if name in own})
-        for name in doubtful
-    )
+    magnitudes = {
+        name: {site: units.Magnitude(*own[name]) for site, own in by_site.items() if name in own} for name in doubtful
+    }
+    _raise_any(units.objections(magnitudes))
 
 
 def _raise_any(objections: Iterable[str | None]) -> None:
@@ -276,10 +292,11 @@ def _raise_any(objections: Iterable[str | None]) -> None:
         raise UsageError("\n".join(told[:10]))
 
 
-def _scaling(run: Run, schema: Mapping[str, Any]) -> dict[str, list[float]]:
+def _scaling(run: Run, schema: Mapping[str, Any], deadline: float | None) -> dict[str, list[float]]:
     """A category's columns stay 0 and 1: scaled, a rare level would outweigh all else."""
     means, scales = dict.fromkeys(schema["columns"], 0.0), dict.fromkeys(schema["columns"], 1.0)
-    for name, own in _describe(run, schema, Call("_training_rows", (dict(schema),), {}), _measured(schema)).items():
+    call = Call("_training_rows", (dict(schema),), {})
+    for name, own in _describe(run, schema, call, _measured(schema), deadline).items():
         if own["count"]:
             means[name] = own["mean"]
         # A constant column has a deviation of rounding errors, which must not be blown up.

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from ml_dtypes import bfloat16, finfo
 
 from covey import federated as fed
-from covey.core.errors import CoveyError
+from covey.core.errors import CoveyError, UsageError
 from covey.federated import Result, RoundFailed
 from covey.federated.layout import Layout
+from covey.federated.round_trip import undo_cast
 from tests.federated import stored_half_app
 from tests.federated.apps import run_server
 
@@ -89,6 +90,102 @@ def test_the_remainder_outlasts_a_resume(tmp_path, strategy):
     for rounds in range(1, 7):
         found = train(strategy, bfloat16, rounds=rounds, run={"out": tmp_path, "resume": True})
     assert found["half"].tolist() == train(strategy, bfloat16, rounds=6)["half"].tolist() != [1] * 4
+
+
+def own_loop(task, model, *, rounds=20, run=None, **options):
+    def server(run, task):
+        state = run.state(model=model)
+        for _ in run.rounds(rounds):
+            state.model = run.gather(task.bind(state.model), **options).value
+        return state.model
+
+    return run_server(server, task, clients=7, **run or {}).model
+
+
+def raise_by_a_step(client, model):
+    step = float(finfo(model["w"].dtype).eps) * (client.index < 2)
+    return Result({**model, "w": (model["w"] + step).astype(model["w"].dtype)})
+
+
+@pytest.mark.parametrize(
+    ("options", "share", "dtype"),
+    [
+        ({"run": {"workers": 1}}, 2 / 7, bfloat16),
+        ({"like": True}, 2 / 7, np.float16),
+        ({"secure": True, "rounds": 5}, 2 / 7, np.float16),
+        ({"privacy": fed.CentralDP(**QUIET), "like": True, "rounds": 5}, 2 / 7, bfloat16),
+        ({"aggregate": fed.TrimmedMean(0.15)}, 1 / 5, bfloat16),
+    ],
+    ids=["plain", "like", "secure", "private", "robust"],
+)
+def test_small_updates_add_up_in_a_loop_of_the_apps_own(options, share, dtype):
+    first = {"w": np.ones(50, dtype), "still": np.linspace(1, 3, 999).astype(dtype), "scalar": np.ones((), dtype)}
+    model = own_loop(raise_by_a_step, first, **options | {"like": first if "like" in options else None})
+    assert {array.dtype for array in model.values()} == {np.dtype(dtype)}
+    steps = (model["w"].astype(float) - 1) / float(finfo(dtype).eps)
+    np.testing.assert_allclose(steps, share * options.get("rounds", 20), atol=2)
+    assert steps.mean() == pytest.approx(share * options.get("rounds", 20), abs=0.3)
+    assert "privacy" in options or np.array_equal(model["still"], first["still"])
+
+
+@pytest.mark.parametrize("kept", [bfloat16, np.float32])
+@pytest.mark.parametrize("aggregate", [fed.Mean(), fed.Collect()], ids=repr)
+def test_arithmetic_of_the_apps_own_that_loses_its_updates_is_refused(kept, aggregate):
+    def gradient(client, model):
+        return Result({"w": np.full(50, -1, bfloat16)})
+
+    def server(run, gradient):
+        state = run.state(model={"w": np.ones(50, kept)})
+        for _ in run.rounds(10):
+            found = run.gather(gradient.bind({"w": state.model["w"].astype(bfloat16)}), aggregate=aggregate).value
+            mean = found if aggregate == fed.Mean() else found[0].value
+            state.model["w"] -= mean["w"].astype(kept) * kept(2**-13)
+        return state.model
+
+    if kept is bfloat16:
+        with pytest.raises(UsageError, match=r"have not moved.*arithmetic in bfloat16.*float32"):
+            run_server(server, gradient)
+    else:
+        assert run_server(server, gradient).model["w"][0] == 1 + 10 * 2**-13
+
+
+def test_an_own_loop_resumes_to_the_same_bits(tmp_path):
+    first = {"w": np.ones(50, bfloat16)}
+    own_loop(raise_by_a_step, first, rounds=3, run={"out": tmp_path})
+    resumed = own_loop(raise_by_a_step, first, rounds=6, run={"out": tmp_path, "resume": True})
+    assert resumed["w"].tolist() == own_loop(raise_by_a_step, first, rounds=6)["w"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype"), [({}, bfloat16), ({}, np.float16), ({"compress": fed.Quantize()}, bfloat16)], ids=str
+)
+@pytest.mark.parametrize("first", [np.ones(9), np.linspace(1.1, 1.5, 300)], ids=["ones", "various"])
+def test_small_updates_outlast_a_task_that_casts_the_model_down_and_back(first, options, dtype):
+    step = float(finfo(dtype).eps)
+
+    def cast(client, model):
+        model["w"][...] = raise_by_a_step(client, {"w": model["w"].astype(dtype)}).value["w"]
+        return Result(model)
+
+    def server(run, cast):
+        return fed.FedAvg().fit(run, cast, {"w": first.astype(np.float32)}, rounds=ROUNDS, **options)
+
+    steps = (run_server(server, cast, clients=7).model["w"] - first) / step
+    np.testing.assert_allclose(steps, ROUNDS * 2 / 7, atol=0.6)
+
+
+def test_a_cast_is_undone_only_where_it_is_certain():
+    silent = eval("lambda: None")  # it has no source that could name a dtype
+
+    def undone(returned, sent):
+        result = undo_cast(Result({"w": np.float32(returned)}), lambda: (({"w": np.float32(sent)},), {}), silent)
+        return result.value["w"].tolist()
+
+    weights = np.random.default_rng(0).normal(0, 1, 200).astype(np.float32)
+    assert undone(weights.astype(bfloat16), weights) == weights.tolist()
+    gradients = (weights / 3).astype(bfloat16).astype(np.float32)
+    assert undone(gradients, weights) == gradients.tolist()
+    assert undone([1] * 200, [0.999] * 200) == [1] * 200  # an optimum that the server has nearly reached
 
 
 def test_a_result_in_another_dtype_is_refused_by_the_models():

@@ -30,6 +30,7 @@ from covey.federated.secure.options import SecureAggregation
 from covey.federated.selection import Selection
 from covey.federated.sites import Roster
 from covey.federated.spool import Spool
+from covey.federated.stalled import StallWatch
 from covey.federated.stream import Pace, Stream
 from covey.federated.tally import Gathered, RoundFailed
 from covey.protocol.states import MAX_GOAL
@@ -49,6 +50,7 @@ class Gatherer:
         self._seed = seed
         self._is_open = isinstance(asker.fleet, OpenFleet)
         self._selection = Selection(asker)
+        self._stalls = StallWatch(asker.timeline.held)
         self._stream: Stream | None = None
         self._loop = 0
         self._visits: Counter[str] = Counter()
@@ -80,6 +82,8 @@ class Gatherer:
             question = self._among_eligible(request, question, pool)
         with self._counting_failures(question):
             gathered, versions = self._carry_out(request, question)
+        gathered = request.narrowed(gathered, question)
+        self._stalls.check(request.call, moment, gathered.value)
         self._count(request, question, gathered)
         asker.timeline.accept(versions)
         if key:
@@ -119,7 +123,7 @@ class Gatherer:
         self._count(request, question, gathered, self._stream.overtaken)
         if eligible:
             self._selection.record(gathered.clients)
-        return private.released(gathered) if private else gathered
+        return request.narrowed(private.released(gathered) if private else gathered, question)
 
     def draw(self, moment: Moment, clients: Any, fraction: float | None, min_clients: int | None) -> Cohort:
         """On an open fleet, a cohort that is not named only says how many are wanted."""

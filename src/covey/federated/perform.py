@@ -14,6 +14,7 @@ from covey.federated import seeding
 from covey.federated.called import CalledClient, Member, StateLost, Store
 from covey.federated.fleet import Reply, Terms
 from covey.federated.layout import Layout
+from covey.federated.round_trip import undo_cast
 from covey.federated.task import Task
 from covey.federated.vetting import Refused, StopRun, Vetted, vet
 from covey.federated.wrapping import Wrapping
@@ -44,9 +45,9 @@ class Stage:
     believed: bool = True  # the server takes results from here as they are
 
     def perform(
-        self, terms: Terms, arguments: Value, member: Member, likely: Layout | None = None
+        self, terms: Terms, arguments: Value, member: Member, sent: Callable[[], Value], likely: Layout | None = None
     ) -> tuple[Reply, Vetted | None]:
-        """The task gets `arguments` for its own."""
+        """The task gets `arguments` for its own. `sent` gives them anew, as they were."""
         if terms.task not in self.tasks:
             raise UsageError(
                 f"the app has no task {terms.task!r}, only: {sample(list(self.tasks))}. "
@@ -64,6 +65,8 @@ class Stage:
                 result = task(client, *args, **kwargs)
             if terms.deadline is not None and time.monotonic() - started > terms.deadline:
                 raise Refused(late(terms.deadline))
+            if terms.moment.round and not wrapped:
+                result = undo_cast(result, sent, task)
             vetted = vet(result, terms, likely)
             state = client.plain_state(self.discreet)
         except Refused as refusal:

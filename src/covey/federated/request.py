@@ -6,20 +6,21 @@ from dataclasses import dataclass, replace
 
 from covey.core import checks
 from covey.core.errors import UsageError
-from covey.core.values import UnsupportedValue, Value, plain
+from covey.core.values import UnsupportedValue, Value, leaves, plain
 from covey.federated.aggregate.robust import Robust
-from covey.federated.aggregate.sums import Sum, Summation
+from covey.federated.aggregate.sums import Mean, Sum, Summation
 from covey.federated.asking import Question
 from covey.federated.attendance import Disclosure
 from covey.federated.cohort import Cohort
 from covey.federated.compression import Compression
 from covey.federated.differences import Differences
+from covey.federated.dithering import DitheredMean, DitheredRobust, dither
 from covey.federated.eligibility import Eligibility, Weigh
-from covey.federated.layout import Layout
+from covey.federated.layout import Layout, is_half
 from covey.federated.moment import Moment
 from covey.federated.privacy.options import CentralDP, Privacy
 from covey.federated.secure.options import FEWEST, SecureAggregation
-from covey.federated.tally import Aggregate
+from covey.federated.tally import Aggregate, Gathered
 from covey.federated.task import Call, Task
 from covey.federated.wrapping import CapWeight, Step, Wrapping
 
@@ -80,8 +81,11 @@ class Request:
         if self.eligible and self.eligible.min_examples:  # innermost, since a strategy's step may change the weight
             call = replace(call, steps=(Weigh(self.eligible.min_examples), *call.steps))
         like, steps = self._layout(), list[Step](call.steps)
-        if like and call.widens:
+        aggregate, dithers = self.aggregate, self._dithers(moment)
+        if like and (call.widens or dithers):
             like = like.widened()
+        elif dithers:
+            aggregate = DitheredRobust(aggregate, moment) if isinstance(aggregate, Robust) else DitheredMean(moment)
         if self.max_weight is not None:
             steps.append(CapWeight(float(self.max_weight)))
         if self.compress:
@@ -91,9 +95,20 @@ class Request:
         # A sum of differences is no difference from anything.
         wrapping = Wrapping(tuple(steps), like, bool(self.relative) and not isinstance(self.aggregate, Sum))
         cohort = Cohort(cohort.members, max(cohort.minimum, fewest))
-        return Question(
-            call, wrapping, moment, cohort, like, self.aggregate, self.deadline, disclosure=self._disclosure()
-        )
+        return Question(call, wrapping, moment, cohort, like, aggregate, self.deadline, disclosure=self._disclosure())
+
+    def narrowed(self, gathered: Gathered, question: Question) -> Gathered:
+        """The outcome in the dtypes of `like`, if it was combined in float32 and no strategy is there to take that."""
+        if self.call.widens or not (question.like and question.like.narrow):
+            return gathered
+        return replace(gathered, value=dither(gathered.value, question.like.narrow, question.moment))
+
+    def _dithers(self, moment: Moment) -> bool:
+        """Whether this may be a round of the app's own that averages a 16-bit model."""
+        is_average = type(self.aggregate) is Mean or isinstance(self.aggregate, Robust)
+        if self.call.widens or not (moment.round and self.relative and is_average):
+            return False
+        return any(is_half(leaf) for _, leaf in leaves((self.call.args, self.call.kwargs)))
 
     def _disclosure(self) -> Disclosure:
         if isinstance(self.privacy, CentralDP):

@@ -200,6 +200,10 @@ class Timeline:
         """Keep something of Covey's own, in JSON, as `run.state` keeps the app's."""
         self._changes.notes[key] = value
 
+    def held(self) -> values.Value:
+        """The values in all of the run's states, as they are."""
+        return self._states.values()
+
     def noted(self, key: str) -> Any:
         for changes in (self._changes, self._left.changes) if self._left else (self._changes,):
             if key in changes.notes:

@@ -19,6 +19,7 @@ from covey.federated.differences import find_origin
 from covey.federated.fleet import Terms
 from covey.federated.layout import Layout
 from covey.federated.moment import Moment
+from covey.federated.round_trip import undo_cast
 from covey.federated.vetting import Refused, vet
 
 if TYPE_CHECKING:
@@ -127,7 +128,8 @@ class Wrapping:
 
         def call() -> Any:
             args, kwargs = values.copy(arguments[:2])
-            return task(client, *args, **kwargs)
+            result = task(client, *args, **kwargs)
+            return undo_cast(result, lambda: arguments, task) if self.relative and terms.moment.round else result
 
         inner: Inner = call
         for step in self.steps:

@@ -72,9 +72,11 @@ class _Task:
         version, library = _HELD if brief["has_state"] else None, self if brief.get("has_collections") else None
         member = Member(brief["index"], brief["name"], brief["config"], version, parcel, library)
         inline = brief["arguments"]
-        reply, vetted = stage.perform(
-            terms, payloads.from_text(inline) if inline else self._get("task/arguments"), member
-        )
+
+        def arguments(own: Link | None = None) -> Value:
+            return payloads.from_text(inline) if inline else self._get("task/arguments", own)
+
+        reply, vetted = stage.perform(terms, arguments(), member, lambda: arguments(self._link))
         if os.getpid() != pid:  # the task has forked, and the fork has returned to us
             os._exit(0)
         if vetted is None:

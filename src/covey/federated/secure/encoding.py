@@ -158,9 +158,9 @@ class Encoding:
         return Total(int(vector[self._end]), float(weight), dict(zip(self.metrics, means, strict=True)))
 
     @np.errstate(under="ignore")
-    def decode(self, vector: Array, weight: float) -> Value:
-        """Read the value from a sum. A mean is divided by the total weight."""
-        arrays = {}
+    def decode(self, vector: Array, weight: float, into: Layout | None = None) -> Value:
+        """Read the value from a sum. A mean is divided by the total weight, and gets the dtypes of `into`, if given."""
+        arrays, into = {}, into or self._layout
         for where, (span, words) in self._places.items():
             dtype, shape = self._layout.leaves[where]
             part = vector[span]
@@ -170,7 +170,7 @@ class Encoding:
                 for row, point in zip(rows[1:], points[1:], strict=True):
                     part += np.ldexp(row, -point)
             if self._scale.weighted:
-                part = narrow(part / weight, dtype)
+                part = narrow(part / weight, into.leaves[where].dtype)
             arrays[where] = part.reshape(shape)
         return self._layout.fill(arrays)
 

@@ -19,6 +19,7 @@ from covey.federated.aggregate.collect import Collect
 from covey.federated.aggregate.sums import Summation, WrappingSum
 from covey.federated.asking import Asker, Question
 from covey.federated.cohort import Cohort
+from covey.federated.dithering import DitheredMean, dither
 from covey.federated.fleet import Delivery, Reply
 from covey.federated.intake import Intake
 from covey.federated.keystream import add_masks, derive
@@ -39,6 +40,7 @@ class SecureExchange:
         """`clip` is a bound on all values, if the results are clipped."""
         assert isinstance(question.aggregate, Summation)
         self._asker, self._options, self._like = asker, options, question.like
+        self._aggregate = question.aggregate
         self._python_int = question.aggregate.python_int
         self._scale = Scale.of(options, len(question.cohort.members), question.aggregate.weighted, clip)
         self._minimum = max(question.cohort.minimum, FEWEST)
@@ -84,7 +86,10 @@ class SecureExchange:
         if self._scale.weighted and not total.weight > 0:
             raise self._failed("the total weight is zero, so there is no mean. Do the clients have data?")
         means = total.metrics | dict.fromkeys(adverts["patchy"], math.nan)
-        value = encoding.decode(vector, total.weight)
+        if isinstance(self._aggregate, DitheredMean):
+            value = dither(encoding.decode(vector, total.weight, layout.widened()), layout, self._aggregate.moment)
+        else:
+            value = encoding.decode(vector, total.weight)
         gathered = Gathered(value, means, {}, summed, dict(sorted(self._failures.items())))
         return gathered, {client: adverts["versions"][client] for client in summed if client in adverts["versions"]}
 

@@ -66,7 +66,8 @@ def work(
     with writing(stage.outs.parent):
         for member in batch.members:
             note((member.client, started := time.monotonic()))
-            reply, vetted = stage.perform(terms, copy(arguments), member, partial.layout if partial else None)
+            likely = partial.layout if partial else None
+            reply, vetted = stage.perform(terms, copy(arguments), member, lambda: arguments, likely)
             reply = reply._replace(seconds=time.monotonic() - started)
             layout = vetted.layout if vetted and vetted.flat and not vetted.outlier else None
             if summation and layout and not partial:

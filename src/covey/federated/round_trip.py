@@ -1,0 +1,107 @@
+"""Giving back what a float32 model loses when a task casts it to 16 bits, trains it, and casts it back.
+
+The cast drops the server's small steps, in every round anew. Its sign is a result that has only 16-bit values, many of
+which are exactly the rounding of the weight that was sent. Such a result gets back what that rounding took.
+"""
+
+import inspect
+import linecache
+import math
+import re
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from covey.core.arrays import Array, dtype_named
+from covey.core.values import UnsupportedValue, Value, Where, plain
+from covey.federated.client import Result
+from covey.federated.layout import flatten, replace_leaves
+
+_LEAST_SHARE = 0.05  # of the weights that the cast has changed. With fewer left so, updates are far above a step
+_SURE_VALUES = 32  # so many different values are no round numbers that a task has come upon by chance
+_NAMES_16_BITS = re.compile(r"float16|bf16|fp16|\.half\(")
+_SAMPLED = 64
+_WIDE = (np.dtype(np.float32), np.dtype(np.float64))
+
+
+def undo_cast(result: Any, sent: Callable[[], Value], function: Callable[..., Any]) -> Any:
+    """The result as it is, unless it is a model that has been through 16 bits.
+
+    Args:
+        result: What the task has returned.
+        sent: Gives its arguments as they were before it had them. It is seldom called.
+        function: The task.
+    """
+    if not (isinstance(result, Result) and _may_be_cast(result.value)):
+        return result
+    try:
+        value = plain(result.value)
+    except UnsupportedValue:  # vetting says so
+        return result
+    arrays = {where: leaf for where, leaf in flatten(value).items() if _is_wide(leaf)}
+    for dtype in ("bfloat16", "float16"):
+        cast = {where: array for where, array in arrays.items() if _fits_in(array, dtype)}
+        if _may_be_trained(cast.values(), arrays.values()):
+            args, kwargs, *_ = sent()
+            for argument in (*args, *kwargs.values()):
+                if restored := _restored(cast, flatten(argument), dtype, function):
+                    return replace(result, value=replace_leaves(value, restored))
+    return result
+
+
+def _may_be_cast(value: Any) -> bool:
+    """It runs for every result, so it looks at just one number of each array. Float16 has 11 digits, bfloat16 fewer."""
+    if type(value) is np.ndarray:
+        return value.dtype in _WIDE and value.size > 0 and (math.frexp(value.item(0))[0] * 2048).is_integer()
+    if isinstance(value, dict | list | tuple):
+        return any(map(_may_be_cast, value.values() if isinstance(value, dict) else value))
+    return hasattr(value, "shape") and not isinstance(value, np.generic)  # a framework's tensor
+
+
+def _may_be_trained(cast: Collection[Array], arrays: Collection[Array]) -> bool:
+    """Many a model has a few arrays that are all zeros or ones, which fit in 16 bits and are no sign of a cast."""
+    if any(array.min() != array.max() for array in cast):
+        return True
+    return sum(array.size for array in cast if array.item(0)) > _LEAST_SHARE * sum(array.size for array in arrays)
+
+
+def _is_wide(leaf: Value) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.dtype in _WIDE and leaf.size > 0
+
+
+@np.errstate(all="ignore")
+def _through(array: Array, dtype: str) -> Array:
+    return array.astype(dtype_named(dtype)).astype(array.dtype)
+
+
+def _fits_in(array: Array, dtype: str) -> bool:
+    sample = array.flat[:: max(array.size // _SAMPLED, 1)]
+    return all(np.array_equal(part, _through(part, dtype)) for part in (sample, array))
+
+
+def _restored(
+    cast: dict[Where, Array], model: dict[Where, Value], dtype: str, function: Callable[..., Any]
+) -> dict[Where, Array]:
+    """Empty unless these arrays have come from the model's by way of `dtype`."""
+    restored, unmoved, inexact = {}, [], 0
+    for where, array in cast.items():
+        before = model.get(where)
+        if not (isinstance(before, np.ndarray) and (before.dtype, before.shape) == (array.dtype, array.shape)):
+            continue
+        rounded = _through(before, dtype)
+        is_changed = (rounded != before) & np.isfinite(rounded)
+        if count := int(np.count_nonzero(is_changed)):
+            inexact += count
+            unmoved.append(array[is_changed & (array == rounded)])
+            restored[where] = array + np.subtract(before, rounded, out=np.zeros_like(array), where=is_changed)
+    if not restored or sum(map(len, unmoved)) < _LEAST_SHARE * inexact:
+        return {}
+    different = len(np.unique(np.concatenate([values[:4096] for values in unmoved])))
+    return restored if different >= _SURE_VALUES or _names_16_bits(function) else {}
+
+
+def _names_16_bits(function: Callable[..., Any]) -> bool:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return bool(code and any(map(_NAMES_16_BITS.search, linecache.getlines(code.co_filename))))

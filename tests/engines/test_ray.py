@@ -82,12 +82,13 @@ def test_a_ray_of_our_own_runs_a_flower_app_calls_nobody_and_ends_with_the_comma
     pytest.importorskip("ray")
     with island(), tempfile.TemporaryDirectory() as scratch:  # short, for the sockets in it
         mark = {"TMPDIR": scratch}
-        covey("run", write_app(covey, "message"), "--clients=3", "--engine=ray", "--workers=1", env=mark)
+        covey("run", write_app(covey, "message"), "--clients=3", "--engine=ray", "--workers=1", "--out=out", env=mark)
         names, counts = (line.split() for line in Path("/proc/thread-self/net/snmp").read_text().splitlines()[:2])
         assert counts[names.index("OutNoRoutes")] == "0"
         assert not any(Path(scratch).iterdir())
     assert not [one for one in psutil.process_iter(["environ"]) if mark.items() <= (one.info["environ"] or {}).items()]
     np.testing.assert_allclose(np.load(covey.folder / "model.npy"), 14, rtol=1e-6)  # which takes the clients' state
+    assert (covey.folder / "out/app/package/beside.txt").read_text() == "from a client"
 
 
 def test_an_address_at_which_no_ray_answers_is_an_error_at_once(covey):

@@ -6,7 +6,6 @@ knows the node only through the task API, so it needs none of the node's files.
 
 import logging
 import secrets
-import shutil
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,6 +14,7 @@ from typing import Any
 
 from covey.core.errors import CoveyError
 from covey.core.hardware import thread_variables
+from covey.node.app_files import AppCopy
 from covey.node.desk import WorkerEnded
 from covey.protocol.link import Abandoned, Link, Unavailable, persist
 from covey.protocol.runtimes import Runtime
@@ -39,7 +39,9 @@ class Host:
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._has_node = True
-        shutil.rmtree(folder / "apps", ignore_errors=True)
+        self._runs: dict[str, str] = {}  # by worker
+        for scratch in list(folder.glob("apps/*")):
+            AppCopy(scratch).clear_away()
 
     def run(self) -> None:
         me = secrets.token_hex(8)
@@ -82,6 +84,8 @@ class Host:
         self, id: str, job: str, token: str, threads: int, runtime: Any = None, run: str | None = None, **_: object
     ) -> AppProcess:
         scratch, log = self._folder / "apps" / id, self._folder / "logs" / f"{job}.log"
+        copy, self._runs[id] = AppCopy(scratch), run or job
+        replaced = [self._workers[other] for other in self._stopping if self._runs[other] == self._runs[id]]
 
         def fetch_bundle() -> Path:
             for folder in (scratch, log.parent):
@@ -89,22 +93,26 @@ class Host:
             with (
                 Link(self._url, self._token) as link,
                 link.request("GET", f"/v1/host/bundles/{job}") as response,
-                (scratch / "bundle").open("wb") as file,
+                copy.bundle.open("wb") as file,
             ):
                 file.writelines(link.pieces(response))
-            return scratch / "bundle"
+            for worker in replaced:
+                worker.join()
+            copy.set_up(run or job)
+            return copy.bundle
 
         def ended(ending: Ending) -> None:
             problem = ending.problem and ending.problem[:MAX_LOG_CHARACTERS]
             message = WorkerEnded(
                 id=id, status=ending.status, problem=problem, disk_full=ending.disk_full, log=_tail(log)
             )
+            copy.clear_away()  # first, so that the next worker finds its files
             # If the node does not hear this, it finds the worker missing from our next poll.
             with suppress(CoveyError), Link(self._url, self._token) as link:
                 link.call("POST", "/v1/host/ended", message)
-            shutil.rmtree(scratch, ignore_errors=True)
             with self._lock:
                 self._workers.pop(id, None)
+                self._runs.pop(id, None)
                 self._stopping.discard(id)
 
         out = self._folder / "out" / (run or job)
@@ -115,7 +123,7 @@ class Host:
         )
         return AppProcess(
             archive=fetch_bundle,
-            unpack_to=scratch / "app",
+            unpack_to=copy.code,
             environments=self._folder / "environments",
             module="covey.federated.deployment.worker",
             variables=thread_variables(threads) | ours,

@@ -45,6 +45,7 @@ message_client, message_server = ClientApp(), ServerApp()
 def train(message, context):
     calls = context.state.setdefault("calls", MetricRecord({"n": 0}))
     calls["n"] += 1
+    Path(__file__).with_name("beside.txt").write_text("from a client")
     (w,) = message.content["arrays"].to_numpy_ndarrays()
     w += share(context) * context.run_config["train.step"] * message.content["config"]["factor"] * calls["n"]
     metrics = MetricRecord({"num-examples": share(context), "share": share(context), "undefined": float("nan")})

@@ -38,6 +38,8 @@ class Outpost:
         self._janitor = removal_after_us(folder)
         (folder / "bundle").write_bytes(bundle)
         entry, self._run = unpack(folder / "bundle", folder / "app", durable=False), folder / "run"
+        self._code = folder / "app"
+        self._code_versions = _versions(self._code)
         os.chdir(directory if Path(directory).is_dir() else entry.parent)
         setup = Setup(AppFile.find(entry), clients, self._run / JOURNAL, self._run / OUTS)
         self._pool, self._exchange = Pool(setup, 1, threads), ""
@@ -60,7 +62,20 @@ class Outpost:
             return error
         now = dict(read(self._run, self._run))
         changes = {name: now.get(name) for name in {*files, *now} if now.get(name) != files.get(name)}
+        changes.update(self._written_beside_code())
         return Played(replies, partial, changes, self._pool.task_seconds.get(terms.task, 0))
+
+    def _written_beside_code(self) -> Iterator[tuple[str, bytes]]:
+        """What is new in our copy of the app, which goes when we do. The run's folder keeps it in `app/`."""
+        before, self._code_versions = self._code_versions, _versions(self._code)
+        for path, version in self._code_versions.items():
+            if before.get(path) != version:
+                yield str(path.relative_to(self._code.parent)), path.read_bytes()
+
+
+def _versions(folder: Path) -> dict[Path, tuple[int, int]]:
+    paths = (path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in paths}
 
 
 def read(root: Path, folder: Path) -> Iterator[tuple[str, bytes]]:

@@ -1,6 +1,7 @@
 """Flower's own apps, on the simulator and on nodes."""
 
 import json
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 
 from tests.cluster import Cluster
 from tests.conftest import Command
+from tests.deployment.test_damage import flip
 from tests.federated.test_report import contents, timeline
 from tests.flower.test_faults import faulty, metrics, model
 from tests.processes import living, wait_until
@@ -196,6 +198,11 @@ def test_neither_a_workers_start_nor_its_replacement_counts_against_a_timeout(co
     exchanges = [json.loads(line) for line in (covey.folder / "out/timeline.jsonl").open()]
     assert [line["accepted"] for line in exchanges if line["task"] == "train"] == [2, 3, 3]
     assert model(covey).tolist() == [3, 3, 3]
+    # What the ClientApp wrote beside its code outlasts its worker, and stays at the site.
+    site = request.getfixturevalue("nodes").home.with_name("n0") if env else covey.folder / "app"
+    pattern = "**/out/*-app/trained-2.txt" if env else "trained-2.txt"
+    wait_until(lambda: "before the hang.." in [path.read_text() for path in site.glob(pattern)], 30)
+    assert not list((covey.folder / "out").rglob("trained-*"))
 
 
 def test_a_start_over_keeps_what_the_first_start_had_reached(covey, nodes):
@@ -208,6 +215,20 @@ def test_a_start_over_keeps_what_the_first_start_had_reached(covey, nodes):
     assert [line["round"] for line in metrics(covey, "out/start-1")] == [0, 1, 2]
     assert (out / "start-1/app_metrics.jsonl").read_text() == "round 0\nround 1\nround 2\n"
     assert (out / "app/beside.txt").read_text() == "beside the code"
+
+
+def test_a_model_that_rots_while_its_job_runs_is_noticed_when_it_is_pulled(covey, nodes):
+    id = covey(*faulty(covey, "message", event="hold"), "--detach", env=nodes.env).stdout.strip()
+    wait_until((covey.folder / "mark").exists, 60)
+    (stored,) = (nodes.home / "jobs" / id).glob("*/model.safetensors")
+    status = stored.stat()
+    flip(stored, at=-3)
+    os.utime(stored, ns=(status.st_atime_ns, status.st_mtime_ns))  # a disk's fault leaves the time as it was
+    nodes("cancel", id)
+    nodes("wait", id, status=1)
+    assert "model.safetensors" in nodes("pull", id, "--out", covey.folder / "out", status=1).stderr
+    assert not (covey.folder / "out/model.safetensors").exists()
+    assert (covey.folder / "out/best.txt").read_text() == "from round 2"
 
 
 def test_a_cancelled_job_yields_its_rounds_its_model_and_its_files(covey, nodes):

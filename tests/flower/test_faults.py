@@ -83,6 +83,14 @@ def test_nan_stays_out_of_the_model_and_a_site_that_never_trained_is_no_success(
     assert [line["server_level"] for line in metrics(covey)] == pytest.approx([0, 1, 2, 3], abs=1e-3)
 
 
+@pytest.mark.parametrize("style", ["message", "older"])
+def test_a_metric_that_is_nan_at_one_site_spoils_no_mean_and_costs_no_update(covey, style):
+    done = simulate(covey, style)
+    assert "'precision' is NaN" in done.stderr
+    assert "left out" not in done.stdout + done.stderr
+    assert (covey.folder / "precision.txt").read_text() == "0.50"
+
+
 def test_min_clients_lets_an_app_do_without_some_sites_but_not_more(covey):
     done = simulate(covey, "message", more="[tool.covey]\nmin-clients = 2", bad="1", fault="raise")
     assert "n1 (3 times)" in done.stdout + done.stderr

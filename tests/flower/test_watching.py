@@ -24,6 +24,7 @@ from covey.flower.grid import become
 from covey.flower.model import GlobalModel
 from covey.flower.numbering import Numbering
 from covey.flower.screening import screen
+from covey.flower.undefined import WeightedMetrics, fill_in
 
 
 def encoded(array):
@@ -62,6 +63,17 @@ def test_a_metric_is_refused_where_it_is_a_weight_or_the_result(kind, metrics, i
     model = {"arrays": ArrayRecord([np.ones(1)])} if kind == "train" else {}
     with pytest.raises(Refused, match=next(iter(metrics))) if is_refused else nullcontext():
         screen(RecordDict({"metrics": MetricRecord(metrics), **model}), kind, [], {"fairness"})
+
+
+@given(st.lists(st.tuples(st.floats(0, 1) | st.just(np.nan), st.integers(1, 99)), min_size=1, max_size=6))
+def test_filling_in_a_metric_gives_the_mean_of_those_who_have_it(sites):
+    reports = [WeightedMetrics(MetricRecord({"auc": x, "by_class": [0.5, x]}), weight) for x, weight in sites]
+    fill_in(reports)
+    known = [(x, weight) for x, weight in sites if x == x]
+    expected = sum(x * weight for x, weight in known) / sum(weight for _, weight in known) if known else np.nan
+    rows = [[report.metrics["auc"], *report.metrics["by_class"]] for report in reports]
+    means = np.average(rows, axis=0, weights=[weight for _, weight in sites])
+    np.testing.assert_allclose(means, [expected, 0.5, expected], atol=1e-12)
 
 
 @given(st.integers(0, 151), st.binary(max_size=4), st.integers(0, 4))

@@ -22,6 +22,7 @@ from covey.coordinator.store.database import Conflict
 from covey.core import files
 from covey.core.blobs import Blobs, digest_of, is_digest
 from covey.core.errors import CoveyError, Damaged
+from covey.flower.digests import damaged_models
 from covey.protocol import earlier_files, stored_files
 from covey.protocol.messages import Output
 from covey.protocol.states import MAX_OUTPUT_FILES
@@ -74,7 +75,7 @@ class Archive:
         `digests` are those that some of them had when they were written.
         """
         index = describe(self._home.job(job).outputs())
-        for name, digest in (digests or {}).items():
+        for name, digest in {**(digests or {}), **damaged_models(self._home.job(job).run, index)}.items():
             if name in index:
                 index[name] = replace(index[name], digest=digest)
         if index:

@@ -1,8 +1,9 @@
 """Running Flower's apps, unchanged, on Covey's fleets. No other package imports `flwr`.
 
 Start at `adapter`, which makes the Covey app, and `serving`, which runs its ServerApp. Messages go from the `grid`
-through the `post` to the `courier`. `screening`, `failures` and `waiting` tell when something is wrong. `model`,
-`rounds` and `starts` keep what the app has reached, some of which only `strategies` can see.
+through the `post` to the `courier`. `screening`, `failures` and `waiting` tell when something is wrong, and
+`undefined` mends a metric that is NaN. `model`, `digests`, `rounds` and `starts` keep what the app has reached, some
+of which only `strategies` can see.
 """
 
 import os

@@ -5,7 +5,7 @@ import itertools
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from covey.flower.model import GlobalModel
 from covey.flower.numbering import Numbering
 from covey.flower.post import Letter, Post
 from covey.flower.rounds import RoundLog
+from covey.flower.undefined import fill_in_replies
 from covey.flower.waiting import WaitWatch
 
 SERVER = 1  # the node that Flower takes its ServerApp for
@@ -60,7 +61,10 @@ class CoveyGrid(Grid):
         run_id: int,
         nodes: int,
         overrides: dict[str, Any],
+        weights: Collection[str] = (),
     ) -> None:
+        """`weights` are the metrics that the app's strategies weigh clients by, as they become known."""
+        self._weights = weights
         self._post, self._numbering, self._log, self._model = post, numbering, log, model
         self._nodes = range(node_id(0), node_id(nodes))
         self._run = replace(Run.create_empty(run_id), override_config=overrides)
@@ -93,7 +97,9 @@ class CoveyGrid(Grid):
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         self._waits.reset()
         # A moment's wait, so that an app that polls in a tight loop does not starve the courier.
-        return self._post.collect(list(message_ids), 0.001)
+        replies = self._post.collect(list(message_ids), 0.001)
+        fill_in_replies(replies, self._weights)
+        return replies
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
         letters = self._push(messages, timeout)
@@ -102,6 +108,7 @@ class CoveyGrid(Grid):
         self._post.give_up(ids)
         if len(replies) < len(letters):
             self._log.give_up(letters, "was still at an earlier message when the time was up")
+        fill_in_replies(replies, self._weights)
         return replies
 
     def _push(self, given: Iterable[Message], timeout: float | None) -> list[Letter]:

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from covey.core.arrays import Array
 from covey.core.errors import CoveyError
 from covey.federated.folder import writing
 from covey.flower import arrays
+from covey.flower.digests import note_digest
 from covey.flower.screening import is_finite
 from covey.protocol.states import BESIDE_THE_APPS, LAST_SENT, MODEL
 
@@ -29,13 +31,18 @@ class GlobalModel:
     """Writes each new model at once, since a cancel or a kill gives no notice. Any thread may use it.
 
     A strategy says which model that is. In an app that has a loop of its own, it is the one last sent to the clients.
+    A thread of its own does the writing, while the clients are at their next step. With `keeps_digests`, the run's
+    journal gets each file's digest.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, keeps_digests: bool = False) -> None:
         self.is_trained = False  # or else there is only the initial model, which is not worth keeping
         self.has_strategy = False  # one is at work, so what is sent to clients need not be looked at
         self._path = folder / MODEL
+        self._keeps_digests = keeps_digests
         self._lock = threading.RLock()
+        self._writer = ThreadPoolExecutor(1, "model writer")
+        self._writing: Future[None] | None = None
         self._unwritten: Encoded | None = None
         self._written: tuple[int, int] | None = None  # the file's size and time
         self._is_outdated = False  # clients have trained since the newest model that we know
@@ -74,6 +81,11 @@ class GlobalModel:
         with suppress(files.DiskError):
             self.write()
 
+    def wait_until_written(self) -> None:
+        """Return once the newest model is on disk, or has been put off."""
+        if self._writing:
+            self._writing.result()
+
     def conclude(self) -> None:
         """The ServerApp has returned, and the model is written. See that the file's name claims no more than is so."""
         if self._has_nan:
@@ -87,17 +99,28 @@ class GlobalModel:
     def _take(self, model: Encoded, is_from_strategy: bool) -> None:
         if not (model and self.is_trained):
             return
+        self.wait_until_written()  # so that the file is never more than one model behind
         with self._lock:
             self._unwritten, self._is_outdated, self._is_from_strategy = model, False, is_from_strategy
-            self.write_if_possible()
+            self._writing = self._writer.submit(self.write_if_possible)
 
     def _write(self, data: bytes) -> None:
-        # On a coordinator, the run's folder is also the app's working folder.
-        if self._path.exists() and not self._is_ours():
-            self._path = self._path.with_name(BESIDE_THE_APPS)
-        with files.replacing(self._path) as draft:
+        folder = self._path.parent
+        draft = folder / f".{MODEL}.draft"
+        try:
             draft.write_bytes(data)
-        self._written = _size_and_time(self._path)
+            if self._keeps_digests:
+                note_digest(folder, draft, data)
+            files.sync(draft)
+            written = _size_and_time(draft)
+            # Only now, as the app runs meanwhile. On a coordinator, the run's folder is also its working folder.
+            if self._path.exists() and not self._is_ours():
+                self._path = folder / BESIDE_THE_APPS
+            draft.replace(self._path)
+            self._written = written
+            files.sync(folder)
+        finally:
+            draft.unlink(missing_ok=True)
 
     def _is_ours(self) -> bool:
         return self._path.exists() and _size_and_time(self._path) == self._written

@@ -21,7 +21,7 @@ _Handler = Callable[[Message, Context], Message]
 def screen(reply: RecordDict, message_type: str, sent: Sequence[bytes], factors: Collection[str] = ()) -> None:
     """Raise `Refused` for a reply that would spoil what it is aggregated into.
 
-    A metric that only describes a result, such as one site's undefined AUC, may be NaN.
+    A metric that only describes a result, such as one site's undefined AUC, may be NaN: see `undefined`.
 
     Args:
         reply: What the client has answered.

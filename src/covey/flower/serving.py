@@ -48,7 +48,7 @@ class Serving:
         self._failures = Failures(asker, project.min_clients)
         self._start = Start(asker.folder, project.folder if isinstance(fleet, NodeFleet) else None)
         self._post, numbering = Post(), Numbering()
-        self._model = GlobalModel(asker.folder.path)
+        self._model = GlobalModel(asker.folder.path, keeps_digests=isinstance(fleet, NodeFleet))
         self._log = RoundLog(asker, self._failures, self._model)
         self._watch = StrategyWatch(self._post, numbering, self._log, self._model, self._failures, nodes)
         # Apps name files and experiments by the id, so it does not follow from the seed.
@@ -56,7 +56,9 @@ class Serving:
         self._job = AppStart(
             run_id, run._moment.seed, self._start.number, project.config | overrides, self._watch.factors
         )
-        self._grid = CoveyGrid(self._post, numbering, self._log, self._model, run_id, nodes, overrides)
+        self._grid = CoveyGrid(
+            self._post, numbering, self._log, self._model, run_id, nodes, overrides, self._watch.weights
+        )
         self._courier = Courier(fleet, asker.folder, self._job, self._post, self._log, self._tend)
         self._raised: BaseException | None = None
 

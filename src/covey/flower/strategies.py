@@ -7,12 +7,12 @@ import functools
 import inspect
 import operator
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from flwr.app import ArrayRecord
-from flwr.common import Parameters
+from flwr.common import EvaluateRes, FitRes, Parameters
 from flwr.server import ClientManager
 from flwr.server.strategy import FaultTolerantFedAvg
 from flwr.server.strategy import Strategy as OlderStrategy
@@ -23,6 +23,7 @@ from covey.flower.model import GlobalModel
 from covey.flower.numbering import Numbering
 from covey.flower.post import Post
 from covey.flower.rounds import RoundLog
+from covey.flower.undefined import WeightedMetrics, fill_in
 from covey.flower.waiting import LONGEST_WAIT_SECONDS, too_few
 
 _FACTORS = ("weighted_by_key", "train_loss_key")  # a strategy's attributes that name the metrics it weighs updates by
@@ -38,6 +39,7 @@ class StrategyWatch:
         self, post: Post, numbering: Numbering, log: RoundLog, model: GlobalModel, failures: Failures, nodes: int
     ) -> None:
         self.factors: set[str] = set()
+        self.weights: list[str] = []  # the metric that the running strategy counts examples by
         self._post, self._numbering, self._log = post, numbering, log
         self._model, self._failures, self._nodes = model, failures, nodes
         self._running: object = None  # the strategy that was started, as against those that it wraps
@@ -52,18 +54,21 @@ class StrategyWatch:
     def install(self) -> None:
         """Begin to watch, for the rest of this process."""
         _wrap_methods(Strategy, {"start": self._start, "aggregate_train": self._aggregate}, nested={"start"})
-        _wrap_methods(OlderStrategy, {"evaluate": self._evaluate})
+        aggregations = dict.fromkeys(("aggregate_fit", "aggregate_evaluate"), _aggregate_older)
+        _wrap_methods(OlderStrategy, {"evaluate": self._evaluate, **aggregations})
         _wrap_methods(ClientManager, {"wait_for": self._wait_for, "sample": self._sample})
 
     def _start(self, start: Callable[[], Any], call: _Call) -> Any:
         evaluate = call.arguments.get("evaluate_fn")
         if evaluate and not isinstance(evaluate, _Evaluation):
-            call.arguments["evaluate_fn"] = _Evaluation(evaluate, self._score)
+            call.arguments["evaluate_fn"] = _Evaluation(evaluate, self._model, self._score)
         if self._running is not None:
             return start()
         self._running = call.args[0]
         for strategy in (self._running, getattr(self._running, "strategy", None)):
             self.factors.update(str(getattr(strategy, name)) for name in _FACTORS if hasattr(strategy, name))
+            if weight := getattr(strategy, "weighted_by_key", None):
+                self.weights[:] = [str(weight)]
         self._numbering.end_loop()
         self._model.has_strategy = True
         try:
@@ -74,6 +79,7 @@ class StrategyWatch:
         if error := self._failures.of_training(least_rounds=1):
             self._post.fail(error)
         self._keep(getattr(result, "arrays", None))
+        self._model.wait_until_written()
         return result
 
     def _aggregate(self, aggregate: Callable[[], Any], call: _Call) -> Any:
@@ -90,6 +96,8 @@ class StrategyWatch:
         self._failures.are_allowed |= isinstance(call.args[0], FaultTolerantFedAvg)
         if isinstance(parameters, Parameters):
             self._keep_older(parameters.tensors)
+        if getattr(call.args[0], "evaluate_fn", True):
+            self._model.wait_until_written()
         result = evaluate()
         match result:
             case (loss, Mapping() as metrics):
@@ -131,18 +139,39 @@ class StrategyWatch:
 
 
 class _Evaluation:
-    """Stands in for an app's `evaluate_fn`, and passes its scores on."""
+    """Stands in for an app's `evaluate_fn`, and passes its scores on.
 
-    def __init__(self, evaluate: Callable[..., Any], tell: Callable[[object, object], None]) -> None:
-        self._evaluate, self._tell = evaluate, tell
+    The model is on disk first: an evaluation may read that file, or run the server out of memory.
+    """
+
+    def __init__(
+        self, evaluate: Callable[..., Any], model: GlobalModel, tell: Callable[[object, object], None]
+    ) -> None:
+        self._evaluate, self._model, self._tell = evaluate, model, tell
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._model.wait_until_written()
         scores = self._evaluate(*args, **kwargs)
         self._tell(args[0] if args else kwargs.get("server_round"), scores)
         return scores
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._evaluate, name)
+
+
+def _aggregate_older(aggregate: Callable[[], Any], call: _Call) -> Any:
+    """Flower's older server gets its replies one by one, so they are first seen together here."""
+    _, _, results, *_ = *call.arguments.values(), None, None
+    if isinstance(results, list):
+        fill_in([WeightedMetrics(own.metrics, own.num_examples) for own in _older_results(results)])
+    return aggregate()
+
+
+def _older_results(results: list[Any]) -> Iterator[FitRes | EvaluateRes]:
+    for result in results:
+        match result:
+            case (_, FitRes() | EvaluateRes() as own):
+                yield own
 
 
 def _wrap_methods(base: type, wrappers: Mapping[str, _Wrapper], nested: Collection[str] = ()) -> None:

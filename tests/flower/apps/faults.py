@@ -30,6 +30,10 @@ def step(context, w):
     return w + (np.nan if fault == "nan" else 1)
 
 
+def precision(context):
+    return {0: 0.25, 1: np.nan}.get(context.node_config["partition-id"], 0.75)
+
+
 def score(context, round, w):
     event, mark = context.run_config["event"], Path(context.run_config["mark"])
     with Path("metrics.jsonl").open("a") as own:
@@ -53,9 +57,12 @@ message_client, message_server = ClientApp(), ServerApp()
 @message_client.train()
 def train(message, context):
     if context.run_config["fault"] == "hang once" and message.content["config"]["server-round"] == 1:
+        Path(__file__).with_name(f"trained-{context.node_id}.txt").write_text("before the hang")
         time.sleep(600 * (context.node_config["partition-id"] == 0))
     arrays = ArrayRecord({"w": Array(step(context, message.content["arrays"]["w"].numpy()))})
-    metrics = MetricRecord({"num-examples": 1, "run": context.run_id % 2**40})
+    metrics = MetricRecord({"num-examples": 1, "run": context.run_id % 2**40, "precision": precision(context)})
+    with Path(__file__).with_name(f"trained-{context.node_id}.txt").open("a") as beside:
+        beside.write(".")
     return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
 
 
@@ -71,7 +78,8 @@ def message_main(grid, context):
     settings = context.run_config
     Path(__file__).with_name("beside.txt").write_text("beside the code")
     strategy = FedAvg(min_available_nodes=settings["available"])
-    strategy.start(grid, zeros(), num_rounds=3, timeout=settings["timeout"], evaluate_fn=evaluate)
+    result = strategy.start(grid, zeros(), num_rounds=3, timeout=settings["timeout"], evaluate_fn=evaluate)
+    Path("precision.txt").write_text(f"{result.train_metrics_clientapp[3]['precision']:.2f}")
     Path("best.txt").write_text("from the end")
 
 
@@ -121,17 +129,23 @@ class Stepper(NumPyClient):
     def evaluate(self, parameters, config):
         if self.context.run_config["fault"] == "evaluate":
             raise FileNotFoundError("test.csv")
-        return 0.5, 1, {}
+        return 0.5, 1, {"precision": precision(self.context)}
 
 
 def client_fn(context):
     return Stepper(context).to_client()
 
 
+def write_precision(results):
+    Path("precision.txt").write_text(f"{np.mean([metrics['precision'] for _, metrics in results]):.2f}")
+    return {}
+
+
 def server_fn(context):
     strategy = getattr(older, context.run_config["strategy"])(
         min_available_clients=context.run_config["available"],
         min_fit_clients=context.run_config["cohort"],
+        evaluate_metrics_aggregation_fn=write_precision,
         initial_parameters=ndarrays_to_parameters([np.zeros(3)]),
         evaluate_fn=lambda round, model, config: (0.25, score(context, round, model[0])),
     )

@@ -37,6 +37,7 @@ class World:
         self.heard = dict.fromkeys(sizes, self.time)
         self.held = {name: {} for name in sizes}  # the postings of each node's replicas
         self.halting, self.running, self.starts = set(), set(), Counter()
+        self.busy = set()  # the workers that have more to do when their primary has finished
         self.restart_coordinator()
 
     @property
@@ -86,6 +87,7 @@ class World:
         for id in orders.disown:
             del held[id]
         self.halting.update(orders.halt)
+        self.halting.update(self.roster.notices(name, {}).keys() & held.keys() - self.busy)  # they are idle
         held |= {posting.id: posting for posting in orders.launch}
         for id in held.keys() - self.halting:
             self.schedule.ready(self.roster.of_node(name)[id], ADDRESS, self.now)
@@ -285,6 +287,28 @@ def test_the_replica_that_failed_first_is_blamed_though_it_reports_last():
     world.schedule.ended(primary, Exit(cause=Cause.MEMORY, detail="ran out of memory", age=6), world.now)
     world.save()
     assert world.stored[job].reason == "primary ran out of memory"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "cause", "state"),
+    [
+        (599, Cause.FINISHED, "succeeded"),
+        (1, Cause.EXIT, "succeeded"),
+        (60, Cause.EXIT, "failed"),
+        (611, None, "failed"),
+    ],
+)
+def test_a_busy_worker_that_outlasts_the_primary_has_to_finish(seconds, cause, state):
+    world = World(a=(4, 0))
+    job = world.submit(workers=1)
+    world.settle()
+    world.busy.add(f"{job}-1-1")
+    world.finish(job)
+    assert world.states() == ["running"]
+    world.advance(seconds)
+    if cause:
+        world.finish(job, 1, cause)
+    assert world.states() == [state]
 
 
 def test_a_job_gives_up_its_places_if_a_lost_replica_finds_none():

@@ -166,9 +166,48 @@ def test_a_job_does_not_succeed_without_the_outputs_of_a_worker_that_has_finishe
     assert job.reason.startswith("worker-0 has finished, but its outputs could not be saved")
 
 
-def test_a_worker_that_is_stopped_after_the_primary_has_finished_is_named(here, capsys):
-    here.submit("primary or until('never')", replicas=2, grace=0.2).wait()
+def test_after_the_primary_an_idle_worker_is_stopped_and_those_that_compute_or_write_are_not(here, capsys):
+    code = """
+        if replica == "worker-1":
+            while not Path(os.environ["SM_CHANNEL_GATES"], "go").exists():
+                Path(sys.argv[0]).read_bytes()
+            (model / "computed").write_text("whole")
+        elif replica == "worker-2":
+            with open("shard.bin", "w") as file:
+                time.sleep(1.2)
+                file.write("whole")
+        elif not primary:
+            with open("train.log", "w"):
+                until("never")
+    """
+    job = here.submit(code, replicas=4, cpu=0.5, grace=0.2)
+    wait_until(lambda: [one["cause"] for one in here.shown(job)["replicas"]][1:2] == ["stopped"], 60)
+    here.open("go")
+    job.wait()
     assert "the job stopped worker-0 after its primary had finished" in capsys.readouterr().err
+    found = texts(job.pull(here.gates / "out")[0].parents[1])
+    assert found == {"model/computed": "whole", "work/shard.bin": "whole", "work/train.log": ""}
+
+
+def test_a_sagemaker_script_waits_for_every_host_and_fails_with_one(here, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import os, time\nif os.environ['SM_CURRENT_HOST_RANK'] == '1':\n    time.sleep(1.2)\n    raise SystemExit(3)"
+    )
+    job = ScriptJob(tmp_path / "train.py").submit(replicas=2, grace=0)
+    assert (here.end(job), "worker-0 exited with status 3" in job.reason) == ("failed", True)
+
+
+def test_user_signals_reach_every_replica_through_the_command_that_follows_the_job(here, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import signal\nheard = {signal.SIGUSR1, signal.SIGUSR2}\nsignal.pthread_sigmask(signal.SIG_BLOCK, heard)\n"
+        "print('ready')\nwhile heard:\n    heard.remove(signal.sigwait(heard))"
+    )
+    command = here.cluster.covey.start("submit", tmp_path / "train.py", "--replicas=2", env=here.cluster.env)
+    for _ in range(2):
+        next(line for line in command.stderr if "ready" in line)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        command.send_signal(number)
+    assert command.wait(60) == 0
 
 
 def test_a_pull_names_the_damaged_and_the_missing_and_fetches_the_rest(here, tmp_path):

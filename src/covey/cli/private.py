@@ -10,6 +10,7 @@ from pathlib import Path
 
 import covey
 from covey.core import places
+from covey.core.supervisor import outlive_user_signals
 from covey.core.terminal import say
 from covey.protocol.link import Link
 from covey.protocol.states import Kind
@@ -21,6 +22,7 @@ _MAX_UPLOAD = 1 << 40
 
 def main() -> None:
     folder, news = Path(sys.argv[-2]), int(sys.argv[-1])
+    outlive_user_signals()
     logging.getLogger("covey").setLevel(logging.ERROR)
     engine = ThreadPoolExecutor(1).submit(containers.find)  # while the rest is imported
     from covey.coordinator.server import Options, serve

@@ -10,6 +10,7 @@ from pathlib import Path
 from covey.coordinator.server import Options, owner_of, serve
 from covey.coordinator.tls import Authority
 from covey.core.errors import CoveyError
+from covey.core.supervisor import outlive_user_signals
 from covey.engines.settings import EngineSettings
 from covey.protocol.link import is_loopback
 from covey.protocol.states import EngineName
@@ -21,6 +22,7 @@ _PATIENCE_SECONDS = 300.0  # should this machine go down with nobody left to can
 
 def main() -> None:
     engine, folder, news = EngineName(sys.argv[-3]), Path(sys.argv[-2]), int(sys.argv[-1])
+    outlive_user_signals()
     logging.getLogger("covey").setLevel(logging.ERROR)
     given = (
         os.environ.get(f"COVEY_{name}") or None for name in ("ADVERTISE", "KUBERNETES_IMAGE", "KUBERNETES_NAMESPACE")

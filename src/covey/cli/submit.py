@@ -1,7 +1,9 @@
 """`covey submit`."""
 
 import shlex
+import signal
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,6 +16,7 @@ from covey.cli.flags import option
 from covey.cli.reporting import goes_on, interrupt_on_signals, reported
 from covey.core import runs
 from covey.core.errors import UsageError
+from covey.core.keeper import USER_SIGNALS
 from covey.core.pairs import SpeltFloat, guess, split_pairs
 from covey.core.terminal import say
 
@@ -137,6 +140,7 @@ def follow(job: "Job", name: str) -> None:
     """The job runs on a coordinator, and goes on without us."""
     from covey.jobs import JobFailed, resuming
 
+    _pass_signals_on(job)
     say(f"job {job.id}")
     claimed = None if job.out else runs.claim_out(name)
     if claimed:  # now, so that --resume finds the job after a Ctrl-C
@@ -155,6 +159,7 @@ def follow(job: "Job", name: str) -> None:
 
 def attend(job: "Job", can_resume: bool = True) -> None:
     """The job runs here, so it ends when we are told to. A second Ctrl-C does not wait for it."""
+    _pass_signals_on(job)
     resuming = "the same command with --resume goes on from the job's checkpoints"
     with reported(f"interrupted; {resuming}" if can_resume else f"interrupted; the job's checkpoints are in {job.out}"):
         try:
@@ -165,6 +170,14 @@ def attend(job: "Job", can_resume: bool = True) -> None:
             job._bring_home()
             raise
     _print_out(job)
+
+
+def _pass_signals_on(job: "Job") -> None:
+    def pass_on(number: int, _: object) -> None:
+        threading.Thread(target=job._signal, args=(signal.Signals(number).name,), daemon=True).start()
+
+    for number in USER_SIGNALS:
+        signal.signal(number, pass_on)
 
 
 def _print_out(job: "Job") -> None:

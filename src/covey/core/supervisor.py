@@ -14,7 +14,7 @@ from typing import Self
 
 import covey
 from covey.core import linux
-from covey.core.keeper import STATUS, STOP_SIGNALS, fork_kept
+from covey.core.keeper import STATUS, STOP_SIGNALS, USER_SIGNALS, fork_kept
 
 GRACE_SECONDS = 5.0
 
@@ -190,6 +190,12 @@ def confine(grace: float = GRACE_SECONDS, afterwards: Callable[[int | None], Non
 def heeded_stop_signals() -> list[signal.Signals]:
     """Those to handle: one that we were started ignoring, as under nohup, stays ignored."""
     return [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+
+
+def outlive_user_signals() -> None:
+    """Slurm sends SIGUSR1 and SIGUSR2 to all of a job's processes. Children would inherit SIG_IGN, but no handler."""
+    for number in USER_SIGNALS:
+        signal.signal(number, lambda *_: None)
 
 
 def signal_command(tree: int, number: int) -> None:

@@ -98,6 +98,14 @@ class Job:
         with self._connected() as link:
             return pulling.pull(link, self.id, places.expanded(out))
 
+    def _signal(self, name: str) -> None:
+        """Pass SIGUSR1 or SIGUSR2 on to the job's programs. A second try might deliver it twice."""
+        try:
+            with self._connected() as link:
+                link.call("POST", f"/v1/jobs/{self.id}/signals/{name}")
+        except CoveyError as error:
+            say(f"could not pass {name} on to job {self.id}: {error}")
+
     def _has_ended(self, seconds: float) -> bool:
         """Wait so long for the job's end. It has also ended if its private coordinator has."""
         give_up = time.monotonic() + seconds

@@ -1,5 +1,6 @@
 """The three kinds of custom job, and the `submit()` that they share."""
 
+import re
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
@@ -28,6 +29,7 @@ from covey.runtimes.registry import command_of
 
 _BUILD_FILES = ("pyproject.toml", "setup.py")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
+_SAGEMAKER_VARIABLE = re.compile(rb"\bSM_(HOSTS|CURRENT_HOST|MODEL_DIR|OUTPUT_|TRAINING_ENV|RESOURCE_CONFIG)")
 
 
 class _CustomJob(ABC):
@@ -38,6 +40,10 @@ class _CustomJob(ABC):
     @abstractmethod
     def _program(self, parcels: Parcels, in_place: bool, words: Sequence[str]) -> dict[str, Any]:
         """The spec's `program`. `words` are the job's arguments and the like, which may name files."""
+
+    def _is_for_sagemaker(self) -> bool:
+        """SageMaker waits for all of a job's hosts, where Vertex AI stops the workers once the primary has finished."""
+        return False
 
     def submit(self, **options: Unpack[Options]) -> Job:
         """Queue the job on the coordinator that `server` or COVEY_SERVER names, or else run it on this machine.
@@ -88,7 +94,8 @@ class _CustomJob(ABC):
         words = [*args, *env.values(), *(value for value in hyperparameters.values() if isinstance(value, str))]
         return CustomSpec.model_validate(
             {
-                "pools": read.pools_of(given),
+                "pools": (pools := read.pools_of(given)),
+                "awaits_workers": len(pools) > 1 and self._is_for_sagemaker(),
                 "args": args,
                 "env": env,
                 "secrets": list(secret_values),
@@ -131,6 +138,10 @@ class ScriptJob(_CustomJob):
         given = requirements_of(requirements or (), self._source)
         self._requirements = [*needs.declared(self._script, may_be_dynamic=bool(given)), *given]
 
+    def _is_for_sagemaker(self) -> bool:
+        sources = local_sources(self._script, self._source or self._script.parent)
+        return any(_SAGEMAKER_VARIABLE.search(path.read_bytes()) for path in sources)
+
     def _program(self, parcels: Parcels, in_place: bool, words: Sequence[str]) -> dict[str, Any]:
         root = self._source or self._script.parent
         if in_place:
@@ -172,6 +183,9 @@ class ContainerJob(_CustomJob):
         self._image, self._command = read.word(image, "image"), read.words(command, "command")
         self._sagemaker = sagemaker
         self._name = self._image.partition("@")[0].rpartition("/")[2].partition(":")[0] or "container"
+
+    def _is_for_sagemaker(self) -> bool:
+        return self._sagemaker
 
     def _program(self, parcels: Parcels, in_place: bool, words: Sequence[str]) -> dict[str, Any]:
         return {"type": "container", "image": self._image, "command": self._command, "sagemaker": self._sagemaker}

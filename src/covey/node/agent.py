@@ -114,6 +114,7 @@ class Agent:
             tasks=[id for one in engagements for id, stop in list(one.held.items()) if not stop.is_set()],
             jobs=list(self._engagements),
             replicas=self._crew.held(),
+            notices=self._crew.heard(),
             trouble=next((one.trouble for one in engagements if one.trouble), None),
         )
         return Orders.model_validate(link.call("POST", "/v1/agent/poll", held, timeout=_POLL_TIMEOUT_SECONDS))

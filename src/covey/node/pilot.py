@@ -13,6 +13,7 @@ import covey
 from covey.core import places
 from covey.core.errors import CoveyError, UsageError
 from covey.core.hardware import Accelerator, accelerators
+from covey.core.supervisor import outlive_user_signals
 from covey.node.agent import Agent
 from covey.node.identity import Identity, TurnedAway, write
 from covey.node.owner import Owner
@@ -42,6 +43,7 @@ def fly() -> None:
         signal.raise_signal(signal.SIGTERM)
 
     signal.signal(signal.SIGURG, leave_in_time)
+    outlive_user_signals()
     with ExitStack() as stack, suppress(KeyboardInterrupt, TurnedAway):  # the latter is how it is dismissed
         if in_pod:
             (folder := emissary.SHARED / "node").mkdir()

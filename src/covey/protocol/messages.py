@@ -10,7 +10,7 @@ from covey.protocol.phases import Outcome as Fault
 from covey.protocol.pilots import Pledge
 from covey.protocol.replicas import Capacity, Launch, ReplicaId
 from covey.protocol.specs import Bundle, Spec
-from covey.protocol.states import INLINE_BYTES, MAX_LEADER_MESSAGE_BYTES, Cause, Kind, Role, Stage, State
+from covey.protocol.states import INLINE_BYTES, MAX_LEADER_MESSAGE_BYTES, Cause, Kind, Notice, Role, Stage, State
 from covey.protocol.submission import Scheduling
 from covey.protocol.training import Record
 
@@ -188,6 +188,7 @@ class Poll(BaseModel):
     replicas: dict[ReplicaId, bool] = Field(
         default={}, description="Those that it holds, and whether it is halting each."
     )
+    notices: dict[ReplicaId, int] = Field(default={}, description="How many each of those has heard, if any.")
     trouble: Words | None = None
     leaving: bool = Field(default=False, description="It is shutting down, and takes no more work.")
 
@@ -198,6 +199,7 @@ class Orders(BaseModel):
     ended_jobs: list[Id]
     launch: list[Launch] = []
     halt: list[ReplicaId] = []
+    notices: dict[ReplicaId, list[Notice]] = {}
     disown: list[ReplicaId] = Field([], description="Given up for lost: stop them, and send nothing more of them.")
 
 

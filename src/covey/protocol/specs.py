@@ -185,6 +185,7 @@ class CustomSpec(ReplicatedSpec):
         default=None, description="Where a script or package starts; beside its code if not."
     )
     pools: dict[Part, Pool] = {Part.PRIMARY: Pool()}
+    awaits_workers: bool = Field(default=False, description="It succeeds only if its workers do, as on SageMaker.")
     spread: bool = Field(default=False, description="Each replica on a node of its own.")
     needs_engine: bool = Field(default=False, description="The program itself uses podman or Docker.")
 

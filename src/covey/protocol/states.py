@@ -93,6 +93,14 @@ class Cause(StrEnum):
     LOST = "lost"
 
 
+class Notice(StrEnum):
+    """What a replica may be told while it runs: a signal for its program, or that it has outlasted the primary."""
+
+    SIGUSR1 = "SIGUSR1"
+    SIGUSR2 = "SIGUSR2"
+    PRIMARY_FINISHED = "primary_finished"
+
+
 class Requirement(StrEnum):
     """What a device's owner may ask of it before it works."""
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from covey.core import clock
 from covey.core.errors import CoveyError
-from covey.core.supervisor import GRACE_SECONDS, ProcessTree
+from covey.core.supervisor import GRACE_SECONDS, ProcessTree, signal_command
 
 _WATCH_SECONDS = 0.25
 
@@ -20,6 +20,7 @@ class Stopped(CoveyError):
 class Launcher:
     def __init__(self) -> None:
         self.cut_short = False  # whether `stop` came before the latest command had exited
+        self.on_signal: Callable[[int], object] | None = None  # for a command that runs in no tree of ours
         self._lock = threading.Lock()
         self._stopped = threading.Event()
         self._tree: ProcessTree | None = None
@@ -58,6 +59,18 @@ class Launcher:
                 with self._lock:  # so that `stop` never touches a socket that is being closed
                     self._tree = None
         return status
+
+    @property
+    def pid(self) -> int | None:
+        """Of the tree of the command that is running."""
+        return tree.pid if (tree := self._tree) else None
+
+    def signal(self, number: int) -> None:
+        """Send a signal to the command that is running, if one is."""
+        if self.on_signal:
+            self.on_signal(number)
+        elif pid := self.pid:
+            signal_command(pid, number)
 
     def check(self, wait: float = 0) -> None:
         """Raise `Stopped` if `stop` has been called, or is within `wait` seconds."""

@@ -40,6 +40,7 @@ async def poll(visit: Agent, held: Poll) -> Orders:
                 if not held.leaving
             ],
             halt=replicas.halt,
+            notices=scheduler.roster.notices(node, held.notices),
             disown=replicas.disown,
         )
 

@@ -1,7 +1,7 @@
 """Submitting, watching and cancelling jobs."""
 
 import asyncio
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, HTTPException, Query
 
@@ -16,7 +16,7 @@ from covey.protocol.advice import RUNS_CONSIDERED, suggestions
 from covey.protocol.fields import Id, Name, Offset
 from covey.protocol.messages import Event, Job
 from covey.protocol.specs import FederatedSpec, ReplicatedSpec
-from covey.protocol.states import UNFINISHED, Kind, State, new_id
+from covey.protocol.states import UNFINISHED, Kind, Notice, State, new_id
 from covey.protocol.stored_files import Writer
 from covey.protocol.submission import Submission
 
@@ -80,6 +80,16 @@ async def cancel(visit: Submitter, id: Id) -> Job:
     """A job that has ended stays as it is. Another is `cancelled` once its processes are gone, which may be later."""
     await visit.coordinator.scheduler.cancel(id, visit.caller.actor)
     return await show(visit, id, _CANCEL_SECONDS)
+
+
+@router.post("/{id}/signals/{name}", status_code=204)
+async def send_signal(visit: Submitter, id: Id, name: Literal["SIGUSR1", "SIGUSR2"]) -> None:
+    """Pass a signal on to the programs of those of the job's replicas that are running."""
+    await find_job(visit, id)
+    scheduler = visit.coordinator.scheduler
+    if gang := scheduler.schedule.gangs.get(id):
+        gang.notify(Notice(name), range(len(gang.replicas)))
+        await scheduler.save()
 
 
 @router.get("/{id}/events")

@@ -1,6 +1,6 @@
 """One job's replicas: starting them together, and deciding what follows when one ends."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from covey.coordinator.scheduling.packing import Demand, Room
 from covey.coordinator.scheduling.plan import Holding, Request, Seat, Standing
@@ -9,13 +9,14 @@ from covey.core.errors import sample
 from covey.core.units import show_seconds
 from covey.protocol.messages import ClientLeftOut, Job
 from covey.protocol.replicas import Address, Exit
-from covey.protocol.specs import Container, CustomSpec, ReplicatedSpec
-from covey.protocol.states import MAX_LEFT_OUT, UNFINISHED, Cause, Part, State
+from covey.protocol.specs import CustomSpec, ReplicatedSpec
+from covey.protocol.states import MAX_LEFT_OUT, UNFINISHED, Cause, Notice, Part, State
 
 MAX_BACK_OFF_SECONDS = 60.0
 REPLACEMENT_SECONDS = 60.0  # how long the others hold their places for a lost replica that fits nowhere
 _SETTLE_SECONDS = 1.0  # a primary that is about to succeed breaks its peers' connections first
-_SAGEMAKER_SECONDS = 600.0  # for the other hosts to finish, all of which SageMaker would wait for
+# How long workers that are busy may outlast the primary. SageMaker waits for all hosts, by default for a day.
+_WORKER_SECONDS, _SAGEMAKER_SECONDS = 600.0, 86400.0
 _SAVE_SECONDS = 5.0
 _SLOW_START_SECONDS = 3.0
 _BLAMELESS = (Cause.FINISHED, Cause.STOPPED, Cause.LOST)
@@ -101,12 +102,20 @@ class Gang:
             replica.phase = Phase.FAILED
             replica.findable &= self.state is State.RUNNING
 
+    def notify(self, notice: Notice, ranks: Iterable[int]) -> None:
+        """Have it told to those of these replicas that are running."""
+        for rank in set(ranks) & set(self._ranks(Phase.RUNNING)):
+            self.replicas[rank].notices.append(notice)
+        self._on_change(self)
+
     def preempt(self, by: str) -> None:
         self.note("preempted", f"by job {by}")
         self._interrupt(f"pre-empted by job {by}")
 
     def conclude(self, state: State, reason: str | None, by: str | None = None, blames_first: bool = False) -> None:
         """Halt the replicas, and then take `state`. The first final state that is decided stands."""
+        if self.progress.verdict and self.progress.verdict.halts_at and self._working_peers():
+            self.progress.verdict = None  # it has not succeeded until they have finished
         self._halt_now()
         verdict = self.progress.verdict
         if self.state in UNFINISHED and (verdict is None or (verdict.state is State.QUEUED and state != verdict.state)):
@@ -149,8 +158,11 @@ class Gang:
             elif self.progress.ran - self._saved_at > _SAVE_SECONDS:
                 self._on_change(self)
         halts_at = self.progress.verdict and self.progress.verdict.halts_at
-        if halts_at and (now >= halts_at or not self._has_working_peers()):
+        if halts_at and not self._working_peers():
             self._halt_now()
+        elif halts_at and now >= halts_at:
+            names, waited = sample(list(map(self._name, self._working_peers()))), show_seconds(self._patience())
+            self.conclude(State.FAILED, f"{names} had not finished {waited} after the primary; raise --grace to wait")
         if self.progress.verdict or self.state not in (State.STARTING, State.RUNNING):
             return
         if failed := self._ranks(Phase.FAILED):
@@ -183,16 +195,31 @@ class Gang:
 
     def _await_workers(self, now: float) -> None:
         """Put off the order to stop, so that a worker that is a little behind the primary can write its outputs."""
-        if self.progress.verdict and self._has_working_peers():
-            program = self.job.spec.program if isinstance(self.job.spec, CustomSpec) else None
-            is_sagemaker = isinstance(program, Container) and program.sagemaker
-            self.progress.verdict.halts_at = now + max(self.rules.grace, _SAGEMAKER_SECONDS * is_sagemaker)
+        if self.progress.verdict and self._working_peers():
+            self.progress.verdict.halts_at = now + self._patience()
+            self.notify(Notice.PRIMARY_FINISHED, self._working_peers())  # their nodes stop those that are idle
 
-    def _has_working_peers(self) -> bool:
-        """Whether a worker may still be writing its outputs. Those of a parameter server never end by themselves."""
+    def _patience(self) -> float:
+        """An idle worker is stopped after the grace period, so a busy one has to get longer than that."""
+        return self.rules.grace + (_SAGEMAKER_SECONDS if self._needs_workers() else _WORKER_SECONDS)
+
+    def _needs_workers(self) -> bool:
+        return isinstance(self.job.spec, CustomSpec) and self.job.spec.awaits_workers
+
+    def _workers(self) -> list[int]:
+        """Those that may have outputs to write. The workers of a parameter server never end by themselves."""
         parts = self.job.spec.parts() if isinstance(self.job.spec, CustomSpec) else []
-        running = {parts[rank] for rank in self._ranks(Phase.RUNNING)} if parts else set()
-        return Part.WORKER in running and Part.PARAMETER_SERVER not in parts
+        workers = [rank for rank, part in enumerate(parts) if part is Part.WORKER]
+        return [] if Part.PARAMETER_SERVER in parts else workers
+
+    def _working_peers(self) -> list[int]:
+        return [rank for rank in self._workers() if self.replicas[rank].phase is Phase.RUNNING]
+
+    def _has_fallen_short(self, rank: int) -> bool:
+        """Of a worker, once the primary has finished. A failure right then may only be a broken connection."""
+        worker = self.replicas[rank]
+        is_late = worker.exited > self.replicas[0].exited + self.rules.grace and worker.cause is not Cause.STOPPED
+        return worker.cause is not Cause.FINISHED and (is_late or self._needs_workers())
 
     def _halt_now(self) -> None:
         if self.progress.verdict and self.progress.verdict.halts_at:
@@ -239,6 +266,7 @@ class Gang:
 
     def _relaunch(self, replica: Replica, delay: float) -> None:
         replica.phase, replica.attempt, replica.delay, replica.shaken = Phase.PLACED, replica.attempt + 1, delay, False
+        replica.notices = []
 
     def _finish(self) -> None:
         if not (verdict := self.progress.verdict) or self._ranks(*LIVE) or self.is_held:
@@ -246,6 +274,8 @@ class Gang:
         unsaved = [rank for rank, replica in enumerate(self.replicas) if replica.is_unsaved]
         if unsaved and verdict.state is State.SUCCEEDED:
             verdict = Verdict(state=State.FAILED, reason=self._tell(unsaved[0]))
+        if verdict.state is State.SUCCEEDED and (short := list(filter(self._has_fallen_short, self._workers()))):
+            verdict = Verdict(state=State.FAILED, reason=f"the primary has finished, but {self._tell(short[0])}")
         self.state, self._by, self.progress.verdict = verdict.state, verdict.by, None
         self.reason = self._tell(self._first_to_fail()) if verdict.blames_first else verdict.reason
         for replica in self.replicas:

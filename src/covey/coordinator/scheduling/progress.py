@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from covey.protocol.messages import ClientLeftOut, Resumption
 from covey.protocol.replicas import Generation
-from covey.protocol.states import Cause, State
+from covey.protocol.states import Cause, Notice, State
 from covey.protocol.training import Record
 
 
@@ -37,6 +37,7 @@ class Replica(BaseModel):
     cause: Cause | None = None
     detail: str = ""
     is_unsaved: bool = False  # it has finished, but its outputs could not be saved
+    notices: list[Notice] = []  # for this attempt
     exited: float = 0
     reported: float = 0
     peak_memory: int = 0

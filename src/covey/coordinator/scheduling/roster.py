@@ -7,7 +7,7 @@ from typing import NamedTuple
 from covey.coordinator.scheduling.progress import LIVE, Phase, Progress, Replica, replica_id
 from covey.protocol.replicas import Peer
 from covey.protocol.specs import CustomSpec, ElasticSpec
-from covey.protocol.states import Part
+from covey.protocol.states import Notice, Part
 
 
 class Posting(NamedTuple):
@@ -68,6 +68,11 @@ class Roster:
                 self._of_job.setdefault(job, []).append(posting)
                 self._of_node[replica.node][posting.id] = posting
         return {posting.replica.node or "" for posting in (*before, *self._of_job.get(job, ()))}
+
+    def notices(self, node: str, heard: Mapping[str, int]) -> dict[str, list[Notice]]:
+        """Those that the node's replicas have yet to hear. `heard` says how many each has."""
+        unheard = {id: posting.replica.notices[heard.get(id, 0) :] for id, posting in self.of_node(node).items()}
+        return {id: notices for id, notices in unheard.items() if notices}
 
     def differences(self, node: str, held: Mapping[str, bool]) -> Differences:
         """`held` says of each replica on the node whether it is being halted."""

@@ -5,9 +5,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-import psutil
-
-from covey.core import linux
+from covey.core.activity import Activity
 from covey.core.errors import UsageError
 from covey.core.gauge import Gauge
 from covey.core.terminal import say
@@ -21,8 +19,6 @@ from covey.elastic.launching.wire import PULSE_SECONDS, Cut, Wire, fetch_snapsho
 
 _STOCK_UP_SECONDS = 1.0  # after a start, which has better uses for the processors
 _GAUGE_REST_FACTOR = 500
-_BUSY_SHARE = 0.1  # of a core
-_BUSY_BYTES = 4096  # read or written in a second, which a download reaches and a line in a log does not
 
 
 class Member:
@@ -37,7 +33,7 @@ class Member:
         self._listener: socket.socket | None = None
         self._asking: set[int] = set()  # ranks that wait for a shard
         self._looks_busy = False
-        self._work: dict[int, float] = {}  # by process, in seconds of being just busy enough
+        self._activity = Activity()
 
     async def serve(self, wire: Wire, generation: Message, in_place: Callable[[], Awaitable[None]]) -> Message:
         """Return the leader's last word if the job ends, and raise `Cut` if only the generation does."""
@@ -149,13 +145,7 @@ class Member:
         wire.send(type, readings=readings, stateful=stateful, busy=busy, peak_memory=self._gauge.peak)
 
     def _is_busy(self) -> bool:
-        before, self._work = self._work, {}
-        with suppress(psutil.Error):
-            for process in psutil.Process(self.nursery.tree.pid).children(recursive=True) if self.nursery.tree else ():
-                with suppress(psutil.Error):
-                    self._work[process.pid] = sum(process.cpu_times()[:2]) / _BUSY_SHARE
-                    self._work[process.pid] += linux.bytes_moved(process.pid) / _BUSY_BYTES
-        return any(now - before.get(pid, 0) > PULSE_SECONDS for pid, now in self._work.items())
+        return self._activity.is_busy(self.nursery.tree.pid if self.nursery.tree else None, PULSE_SECONDS)
 
     def _tell(self, message: Message) -> None:
         if message["type"] == "shard":

@@ -35,8 +35,14 @@ class Crew:
     def held(self) -> dict[str, bool]:
         return {one.order.id: one.halting.is_set() for one in self._replicas() if not one.disowned.is_set()}
 
+    def heard(self) -> dict[str, int]:
+        """How many notices each replica has heard, if any."""
+        return {one.order.id: one.notices_heard for one in self._replicas() if one.notices_heard}
+
     def obey(self, orders: Orders) -> None:
         for replica in self._replicas():
+            for notice in orders.notices.get(replica.order.id, ()):
+                replica.hear(notice)
             if replica.order.id in orders.disown:
                 replica.disown()
             elif replica.order.id in orders.halt:

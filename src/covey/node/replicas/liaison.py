@@ -98,6 +98,11 @@ class Liaison(Program):
             self.exit = Exit(cause=Cause.SETUP, detail=clipped(str(self._damage), 2000), is_final=True)
         return status
 
+    def signal(self, number: int) -> None:
+        """A launcher that has yet to report has no workers, and no handler either."""
+        if self._report:
+            super().signal(number)
+
     def _converse(self, listener: socket.socket, settings: dict[str, Any]) -> None:
         """The launcher dials us, since it may be in a container, which inherits no socket."""
         with suppress(OSError), listener.accept()[0] as line:

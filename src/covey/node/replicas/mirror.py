@@ -125,6 +125,13 @@ class Mirror:
         """Whether this version of a file has yet to be saved."""
         return self._in_step.get(name) != stamp
 
+    def being_written(self) -> Iterator[str]:
+        """The files that some process has open for writing."""
+        for name in self._scan(self.folders):
+            with suppress(OSError), os.fdopen(os.open(self.folder / name, os.O_RDONLY | os.O_NONBLOCK)) as file:
+                if _is_being_written(file.fileno(), os.fstat(file.fileno())):
+                    yield name
+
     def left_out(self) -> list[str]:
         """What `save` passes over: special files, links to elsewhere or to folders, and unprintable names."""
         here = self._scan(self.folders)

@@ -52,6 +52,10 @@ class Program(ABC):
     @abstractmethod
     def run(self, seat: Seat, gpus: Sequence[str]) -> int: ...
 
+    def signal(self, number: int) -> None:
+        """Pass on SIGUSR1 or SIGUSR2."""
+        self._launcher.signal(number)
+
     def _house(self, needs: Sequence[str], ours: Sequence[str] = ()) -> Housing:
         machine, runtime = self._machine, self._order.spec.runtime
         if not runtime:

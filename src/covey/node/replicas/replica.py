@@ -3,6 +3,7 @@
 import logging
 import random
 import shutil
+import signal
 import socket
 import threading
 import time
@@ -10,8 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
+from covey.core.activity import Activity
 from covey.core.errors import CoveyError, Damaged, counted
 from covey.core.terminal import clipped
+from covey.core.units import show_seconds
 from covey.node.replicas.errands import Errands
 from covey.node.replicas.full_disk import when_there_is_room
 from covey.node.replicas.liaison import Liaison
@@ -23,7 +26,7 @@ from covey.node.replicas.workspace import Workspace
 from covey.protocol.link import Link
 from covey.protocol.replicas import Address, Exit, Launch, LogPiece, Peer
 from covey.protocol.specs import CustomSpec
-from covey.protocol.states import Cause
+from covey.protocol.states import Cause, Notice
 from covey.runtimes.conventions import failure_note
 from covey.runtimes.launcher import Launcher
 from covey.runtimes.seat import Member, Seat
@@ -32,6 +35,8 @@ logger = logging.getLogger("covey")
 
 PORTS = range(20_000, 30_000)  # below those that Linux gives to outgoing connections
 _SIGNAL_SECONDS = 0.2
+_LOOK_SECONDS = 0.5
+_AWAITED_IDLE_SECONDS = 600.0  # waiting for a server looks the same as waiting for ever
 
 
 class Replica:
@@ -45,6 +50,17 @@ class Replica:
         self._scratch = workspace.path / "replicas" / order.id
         self._redactor = Redactor(order.secrets.values())
         self._launcher, self._copier = Launcher(), Launcher()  # the second goes on after a halt, to save the outputs
+        self._exited = threading.Event()
+        self._running: Program | None = None
+        self.notices_heard = 0
+
+    def hear(self, notice: Notice) -> None:
+        """Act on what the coordinator has to tell a replica that is running."""
+        self.notices_heard += 1
+        if notice is Notice.PRIMARY_FINISHED:
+            threading.Thread(target=self._halt_once_idle, daemon=True).start()
+        elif self._running:
+            self._running.signal(signal.Signals[notice])
 
     def halt(self, *, node_is_leaving: bool = False) -> None:
         if node_is_leaving and not self.halting.is_set():
@@ -92,6 +108,7 @@ class Replica:
                 logger.exception("replica %s", self.order.id)
             cause, detail = self._halted_as if self.halting.is_set() else (Cause.SETUP, f"could not start: {error}")
             is_final = cause is Cause.SETUP and isinstance(error, Damaged | OutInUse)  # no further try could help
+        self._exited.set()
         age = time.monotonic() - exited if exited else 0
         exit = Exit(
             cause=cause,
@@ -113,7 +130,25 @@ class Replica:
         """Prepare the program and run it. Return its seat, its exit status, and the time at which it exited."""
         seat = self._prepare(program)
         with self._files.saving():
-            return seat, program.run(seat, gpus), time.monotonic()
+            self._running = program
+            status = program.run(seat, gpus)
+            self._exited.set()
+            return seat, status, time.monotonic()
+
+    def _halt_once_idle(self) -> None:
+        """Many a worker serves its primary and never ends by itself. Another still has outputs to compute or write."""
+        is_awaited = isinstance(self.order.spec, CustomSpec) and self.order.spec.awaits_workers
+        patience = max(self.order.grace, _AWAITED_IDLE_SECONDS * is_awaited)
+        activity, busy_at = Activity(), time.monotonic()
+        while not (self._exited.wait(_LOOK_SECONDS) or self.halting.is_set()):
+            if not self._running or activity.is_busy(self._launcher.pid, _LOOK_SECONDS):
+                busy_at = time.monotonic()
+            elif time.monotonic() - busy_at >= patience:
+                if not self._files.is_writing():
+                    self._halted_as = (Cause.STOPPED, f"was stopped after {show_seconds(patience)} with nothing to do")
+                    return self.halt()
+                busy_at = time.monotonic()
+        return None
 
     def _with_unsent_file(self, detail: str) -> str:
         hint = unsent_file(self._log.tail(), self.workspace.working_folder.resolve())

@@ -18,7 +18,7 @@ from covey.node.replicas.log import LogStream
 from covey.node.replicas.mirror import Mirror
 from covey.node.replicas.programs import Machine
 from covey.node.replicas.shelves import CoordinatorShelf, Shelf, UrlCaller, UrlShelf
-from covey.node.replicas.working import Limits, Reason, WorkingMirror
+from covey.node.replicas.working import Limits, Reason, WorkingMirror, is_log_or_lock
 from covey.node.replicas.workspace import Workspace
 from covey.protocol import url_outputs
 from covey.protocol.link import Rejected
@@ -126,6 +126,11 @@ class ReplicaFiles:
                 copier.stop()
             for thread in threads:
                 thread.join()
+
+    def is_writing(self) -> bool:
+        """Whether a file that is to be saved, other than a log, is open for writing."""
+        in_place = [] if self._workspace.mirror else [Mirror(self._workspace.out, self._scratch / "staging")]
+        return any(not is_log_or_lock(name) for one in (*self._mirrors(), *in_place) for name in one.being_written())
 
     def deliver(self, seat: Seat, cause: Cause, launcher: Launcher, disowned: threading.Event) -> str | None:
         """Save all that the replica has left. Return what went wrong, if anything."""

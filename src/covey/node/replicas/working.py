@@ -28,6 +28,7 @@ _MODEL = re.compile(
 _FILES_BESIDE_A_MODEL = 100  # a folder with more is data, unless they are called checkpoints
 _FEW_FOLDERS = 10
 _GROWING = re.compile(r"tfevents|\.(log|out|csv|tsv|jsonl)$")
+_KEPT_OPEN = re.compile(r"tfevents|(\b|_)(logs?|locks?|metrics|wandb)(\b|_)|\.(out|err|pid)$", re.IGNORECASE)
 
 
 class Reason(StrEnum):
@@ -139,6 +140,11 @@ class WorkingMirror(Mirror):
         if packing.is_cache(entry.path, is_folder):
             return Reason.CACHE
         return Reason.SECRET if packing.is_secret(entry.name) else None
+
+
+def is_log_or_lock(name: str) -> bool:
+    """Whether programs keep a file of this name open for as long as they run."""
+    return bool(_KEPT_OPEN.search(name))
 
 
 def _models_among(names: Collection[str]) -> set[str]:

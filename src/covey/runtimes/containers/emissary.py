@@ -73,7 +73,7 @@ class Emissary(ContainerEngine):
         for stale in ("signals", "news"):
             self._read(stale)
         os.write(self._pipes["orders"], b"\n")
-        deadline, said = None, None
+        deadline, said, launcher.on_signal = None, None, self._signal
         while said is None:
             select.select([self._pipes["news"], self._pipes["output"]], [], [], _LOOK_SECONDS)
             said = self._read("news")
@@ -84,6 +84,7 @@ class Emissary(ContainerEngine):
             except Stopped:
                 launcher.cut_short = True
                 deadline = self._press(deadline, container.grace)
+        launcher.on_signal = None
         for source, target, _ in container.mounts:
             if target == "/opt/ml/output":
                 move_output(SHARED / "ml/output", source, source)
@@ -100,9 +101,14 @@ class Emissary(ContainerEngine):
             return os.read(self._pipes[pipe], 1 << 16)
         return None
 
+    def _signal(self, number: int) -> bool:
+        """Signal the program. Return False if it has yet to start."""
+        if pid := (SHARED / "pid").read_text().strip():
+            os.write(self._pipes["signals"], f"{signal.Signals(number).name.removeprefix('SIG')} {int(pid)}\n".encode())
+        return bool(pid)
+
     def _press(self, deadline: float | None, grace: float) -> float | None:
-        if deadline is None and (pid := (SHARED / "pid").read_text().strip()):
-            os.write(self._pipes["signals"], f"TERM {int(pid)}\n".encode())
+        if deadline is None and self._signal(signal.SIGTERM):
             return time.monotonic() + grace
         if deadline is not None and time.monotonic() > deadline:
             os.write(self._pipes["signals"], b"KILL -1\n")

@@ -6,11 +6,14 @@ import signal
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from covey.core import files
 from covey.core.blobs import Blobs
 from covey.core.errors import Damaged, UsageError
 from covey.jobs import ScriptJob
-from covey.protocol import bundle, earlier_files
+from covey.protocol import bundle, earlier_files, working_names
 from covey.protocol.link import Rejected
 from tests.cluster import Cluster, in_small_mount
 from tests.conftest import Command
@@ -76,18 +79,24 @@ def test_working_files_come_back_to_the_submitter_and_what_is_too_large_stays_on
             here.cluster.api("GET", f"/v1/jobs/{job.id}/outputs/{path}", token=viewer)
 
 
-def test_files_above_the_working_folder_are_listed_and_stay_on_the_node(here):
-    job = here.submit(
-        """
-        for folder in ("../save/objects", "../../out"):
-            os.makedirs(folder)
-            Path(folder, "m.pkl").write_text(folder)
-        """
-    )
-    job.wait(quiet=True)
-    assert "as outside that folder: ../../out/m.pkl, ../save/objects/m.pkl. Node n0 keeps them" in job.logs()
-    kept = texts(here.cluster.covey.folder / "n0/kept" / job.id)
-    assert kept == {"_up/save/objects/m.pkl": "../save/objects", "_up/_up/out/m.pkl": "../../out"}
+def test_files_above_the_working_folder_come_back_and_are_there_on_a_resume(here, tmp_path):
+    code = """
+        for folder in ("../save/objects", "../../out", "_up"):
+            os.makedirs(folder, exist_ok=True)
+            with open(f"{folder}/m.pkl", "a") as file:
+                file.write(folder[-1])
+    """
+    for _ in range(2):
+        here.submit(code, out=tmp_path, resume=True).wait(quiet=True)
+    expected = {"work/_up/save/objects/m.pkl": "ss", "work/_up/_up/out/m.pkl": "tt", "work/_up_/m.pkl": "pp"}
+    assert texts(tmp_path) == expected
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.integers(0, 3), st.lists(st.sampled_from(["_up", "_up_", "_up__", "_upper", "a"]), min_size=1, max_size=3))
+def test_each_path_from_the_working_folder_has_a_name_of_its_own(levels, parts):
+    name = working_names.name_of(path := "/".join([*[".."] * levels, *parts]))
+    assert (working_names.path_of(name), files.stays_inside(name)) == (path, True)
 
 
 def test_a_resumed_job_goes_on_from_the_files_of_the_job_before(here, tmp_path):
@@ -235,6 +244,7 @@ def test_a_federated_runs_sub_folders_are_pulled_and_checked(site, tmp_path):
         "    (run.out / 'a/b').mkdir(parents=True)\n"
         "    (run.out / 'a/link').symlink_to('../journal')\n"
         "    for name in ('one', 'two'): (run.out / 'a/b' / name).write_text(name)\n"
+        "    import os; os.mkdir('../save'); open('../save/m', 'w').write('above')\n"
     )
     if "federated" not in site.nodes:
         site.start_node("federated")
@@ -242,13 +252,14 @@ def test_a_federated_runs_sub_folders_are_pulled_and_checked(site, tmp_path):
     wait_until((site.home / "jobs" / id / "files/indexed").exists)
     (site.home / "jobs" / id / "run/a/b/two").write_text("twO")
     assert "were not fetched: a/b/two." in site("pull", id, "--out", tmp_path / "out", status=1).stderr
-    assert {name: text for name, text in texts(tmp_path / "out").items() if "/" in name} == {"a/b/one": "one"}
+    below = {name: text for name, text in texts(tmp_path / "out").items() if "/" in name}
+    assert below == {"a/b/one": "one", "_up/save/m": "above"}
     viewer = site.token("viewer")
     seen = [output["name"] for output in site.api("GET", f"/v1/jobs/{id}/outputs", token=viewer)]
     assert ("report.html" in seen, "a/b/one" in seen) == (True, False)
     with pytest.raises(Rejected, match="need the role submitter"):
         site.api("GET", f"/v1/jobs/{id}/outputs/a/b/one", token=viewer)
-    for name in ("journal/journal.db", "a/link/journal.db"):
+    for name in ("journal/journal.db", "a/link/journal.db", "_up/run/journal/journal.db", "_up/_up/_up/admin.token"):
         with pytest.raises(Rejected, match="has no output"):
             site.api("GET", f"/v1/jobs/{id}/outputs/{name}")
 
@@ -362,8 +373,13 @@ def test_a_replica_waits_for_room_on_its_nodes_disk(stage, tmp_path):
 @pytest.mark.parametrize("name", ["podman", "docker"])
 def test_an_images_own_user_goes_on_with_what_it_has_changed_in_its_workdir(covey, request, name):
     engine = request.getfixturevalue(name)
-    recipe = f"FROM {engine.image}\nRUN mkdir /app && echo 0 >/app/n && touch /app/code && chown -R 1234 /app\n"
+    recipe = f"FROM {engine.image}\nRUN mkdir /app && echo 0 >/app/n && touch /app/code && mkdir /save && chown -R 1234 /app /save\n"
     image = engine.build(f"{recipe}USER 1234\nWORKDIR /app")
-    script = "mkdir -p d; echo $COVEY_ATTEMPT >>n; echo a >d/$COVEY_ATTEMPT; [ $COVEY_ATTEMPT = 2 ]"
+    script = "mkdir -p d; echo $COVEY_ATTEMPT | tee -a n /tmp/t >>../save/m; echo a >d/$COVEY_ATTEMPT; [ $COVEY_ATTEMPT = 2 ]"
     covey("submit", "--image", image, "--command=sh -c", "--retries=1", "--out=out", "--", script, env=engine.env)
-    assert texts(covey.folder / "out") == {"work/n": "0\n1\n2\n", "work/d/1": "a\n", "work/d/2": "a\n"}
+    assert texts(covey.folder / "out") == {
+        "work/n": "0\n1\n2\n",
+        "work/d/1": "a\n",
+        "work/d/2": "a\n",
+        "work/_up/save/m": "1\n2\n",
+    }

@@ -12,9 +12,12 @@ from pathlib import Path, PurePath
 from covey.core import files, logfile
 from covey.core.blobs import Blobs
 from covey.core.errors import Damaged
+from covey.protocol import working_names
 from covey.protocol.states import JOURNAL
 
 _DRAFT = re.compile(r"/\.[^/]*\.draft$")
+# All that Covey puts in a federated job's folder. The rest is what the server function has written above its own.
+_OURS = ("app", "blobs", "files", "log", "run", "secrets.json")
 
 
 @dataclass(frozen=True)
@@ -70,28 +73,38 @@ class JobFolder:
             return {name: secrets[name] for name in names}
         raise Damaged("the coordinator's file of the job's secrets, secrets.json, is damaged; submit the job again")
 
+    def beside_run(self) -> list[Path]:
+        """The files and folders that the server function has made with a path such as `../save`."""
+        return [path for path in self.path.glob("[!.]*") if path.name not in _OURS] if self.run.is_dir() else []
+
     def outputs(self) -> dict[str, Path]:
-        """The files in the run's folder, at any depth, by their names within it."""
-        found: dict[str, Path] = {}
-        for parent, folders, names in os.walk(self.run):
-            prefix = f"{parent}/".removeprefix(f"{self.run}/")
-            folders[:] = [name for name in folders if self._may_hold_outputs(prefix + name)]
-            found |= {prefix + name: path for name in names if (path := self.output(prefix + name))}
-        return dict(sorted(found.items()))
+        """The files in the run's folder and beside it, at any depth, by their names as outputs."""
+        paths = self.beside_run()
+        for top in [self.run, *filter(self._may_hold_outputs, paths)]:
+            for parent, folders, names in os.walk(top):
+                folders[:] = [name for name in folders if self._may_hold_outputs(Path(parent, name))]
+                paths += [Path(parent, name) for name in names]
+        named = sorted(working_names.name_of(os.path.relpath(path, self.run)) for path in paths)
+        return {name: path for name in named if (path := self.output(name))}
 
     def output(self, name: str) -> Path | None:
         """The run's output of this name, if it has one. Links, drafts and the journal stay here."""
         if name.startswith(".") or not files.stays_inside(name) or _DRAFT.search(name):
             return None
-        path = self.run / name
-        is_shown = all(self._may_hold_outputs(str(folder)) for folder in PurePath(name).parents[:-1])
+        top, parts = self.run, working_names.path_of(name).split("/")
+        if parts[0] == "..":
+            top, parts = self.path, parts[1:]
+            if not parts or parts[0].startswith(".") or parts[0] in _OURS:
+                return None
+        path = top.joinpath(*parts)
+        is_shown = all(self._may_hold_outputs(top / folder) for folder in PurePath(*parts).parents[:-1])
         return path if is_shown and path.is_file() and not path.is_symlink() else None
 
-    def _may_hold_outputs(self, name: str) -> bool:
+    def _may_hold_outputs(self, path: Path) -> bool:
         """A journal holds the run's state, its secret and its clients' results, wherever it lies."""
-        path = self.run / name
-        is_journal = name == JOURNAL or (path / "journal.db").exists()
-        return not (is_journal or name.startswith(".") or path.name == "__pycache__" or path.is_symlink())
+        is_journal = path == self.run / JOURNAL or (path / "journal.db").exists()
+        is_hidden = path.name == "__pycache__" or (path.name.startswith(".") and path.parent == self.run)
+        return not (is_journal or is_hidden or path.is_symlink())
 
     def tidy(self) -> None:
         """Delete what only a running job needs."""

@@ -66,8 +66,10 @@ def hand_over(home: Home, job: Job) -> None:
     """Give a job the folder of the run that it resumes. The journal moves last, so a crash only makes this repeat."""
     if job.resumption and (journal := _journal_of(home, job.resumption.jobs)):
         source, target = journal.parent, home.job(job.id).run
-        shutil.rmtree(target, ignore_errors=True)
+        for folder in (*home.job(job.id).beside_run(), target):
+            shutil.rmtree(folder, ignore_errors=True) if folder.is_dir() else folder.unlink(missing_ok=True)
         _copy([path for path in source.glob("[!.]*") if path != journal], target)
+        _copy(JobFolder(source.parent).beside_run(), target.parent)
         _drop_damaged(JobFolder(source.parent), home.job(job.id))
         journal.rename(target / JOURNAL)
         files.sync(target, target.parent, source)
@@ -84,7 +86,7 @@ def _drop_damaged(earlier: JobFolder, folder: JobFolder) -> None:
 
 def _copy(paths: Iterable[Path], folder: Path) -> None:
     """Durably, and with a full disk's own error, which `shutil.copytree` would turn into text."""
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     for path in paths:
         if path.is_symlink():
             shutil.copy2(path, folder, follow_symlinks=False)

@@ -29,6 +29,7 @@ class Seat:
     scratch: Path  # empty, and for this start of this replica alone
     spellings: Mapping[str, str] = field(default_factory=dict)  # of hyperparameters, as they were typed
     working_folder: Path | None = None  # where a program starts that has no folder of code
+    working_top: Path | None = None  # the highest folder above that one in which the program may write
     own_data: Path | None = None  # in place of the data folder in `out`
 
     @property

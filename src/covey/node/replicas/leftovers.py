@@ -13,15 +13,15 @@ from covey.core.terminal import printable
 from covey.core.units import show_size
 from covey.node.replicas.working import Reason, WorkingFiles, WorkingMirror
 from covey.protocol.states import WORK
+from covey.protocol.working_names import ABOVE
 
 KEPT_DAYS = 30
-_ABOVE = "_up"  # stands for ".." among the files that are kept
 _NAMES_SHOWN = 30
 _FILES_OF_A_FOLDER_SHOWN = 3
 
 
 def settle(mirror: WorkingMirror, survey: WorkingFiles, kept: Path, node: str) -> Iterator[str]:
-    """Keep what is ignored, outside or past a limit in the folder `kept`, and yield the lines for the job's log."""
+    """Keep what is ignored or past a limit in the folder `kept`, and yield the lines for the job's log."""
     for reason in Reason:
         if not (names := survey.left_out[reason]):
             continue
@@ -30,11 +30,10 @@ def settle(mirror: WorkingMirror, survey: WorkingFiles, kept: Path, node: str) -
             limits = mirror.limits
             line += f". The limits are {show_size(int(limits.file_bytes))} for a file" * (limits.file_bytes < 2**62)
             line += f", and {limits.files:,} files or {show_size(int(limits.bytes))} in all" * (limits.bytes < 2**62)
-        if reason in (Reason.LIMIT, Reason.IGNORED, Reason.OUTSIDE):
+        if reason in (Reason.LIMIT, Reason.IGNORED):
             try:
                 _keep(mirror, names, kept)
                 line += f". Node {node} keeps them for {KEPT_DAYS} days, in {kept.absolute()}"
-                line += f", with {_ABOVE} for each .." * (reason is Reason.OUTSIDE)
             except OSError as error:
                 line += f". Node {node} could not keep them in {kept.absolute()}: {error.strerror}"
         yield line
@@ -53,8 +52,8 @@ def _keep(mirror: WorkingMirror, names: Iterable[str], kept: Path) -> None:
     kept.parent.mkdir(0o700, parents=True, exist_ok=True)
     sweep(kept.parent)
     for name in names:
-        source = (mirror.folder / name).resolve()
-        target = kept.joinpath(*(_ABOVE if part == ".." else part for part in name.split("/")[1:]))
+        source = Path(mirror.path_of(name)).resolve()
+        target = kept / name.removeprefix(f"{WORK}/")
         if source.is_relative_to(mirror.top):
             target.parent.mkdir(parents=True, exist_ok=True)
             target.unlink(missing_ok=True)
@@ -70,7 +69,7 @@ def _listed(names: Iterable[str]) -> str:
     groups = defaultdict(list)
     for name in sorted(name.removeprefix(f"{WORK}/") for name in names):
         parts = name.split("/")
-        groups[tuple(parts[: parts.count("..") + 1])].append(name)
+        groups[tuple(parts[: parts.count(ABOVE) + 1])].append(name)
     shown = []
     for inner in groups.values():
         is_many = len(inner) > _FILES_OF_A_FOLDER_SHOWN

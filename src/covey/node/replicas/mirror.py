@@ -52,6 +52,7 @@ class Mirror:
 
     def __init__(self, folder: Path, staging: Path, folders: Sequence[str] = OUTPUT_FOLDERS) -> None:
         self.folder, self.folders, self._staging = folder.resolve(), folders, staging
+        self.top = self.folder  # no file that is saved or restored lies outside it
         self._in_step: dict[str, Stamp] = {}
         self._restored: dict[str, str] = {}  # the digest of each file that was not written here
         self._busy_since: dict[str, float] = {}
@@ -121,6 +122,10 @@ class Mirror:
             for name in deleted:
                 self._in_step.pop(name, None)
 
+    def path_of(self, name: str) -> str:
+        """Where the file of this name lies."""
+        return f"{self.folder}/{name}"
+
     def lacks(self, name: str, stamp: Stamp) -> bool:
         """Whether this version of a file has yet to be saved."""
         return self._in_step.get(name) != stamp
@@ -128,7 +133,7 @@ class Mirror:
     def being_written(self) -> Iterator[str]:
         """The files that some process has open for writing."""
         for name in self._scan(self.folders):
-            with suppress(OSError), os.fdopen(os.open(self.folder / name, os.O_RDONLY | os.O_NONBLOCK)) as file:
+            with suppress(OSError), os.fdopen(os.open(self.path_of(name), os.O_RDONLY | os.O_NONBLOCK)) as file:
                 if _is_being_written(file.fileno(), os.fstat(file.fileno())):
                     yield name
 
@@ -153,12 +158,12 @@ class Mirror:
                 shutil.rmtree(self._staging, ignore_errors=True)
 
     def _wants(self, name: str, file: StoredFile, job: str) -> bool:
-        if not os.path.lexists(self.folder / name):
+        if not os.path.lexists(self.path_of(name)):
             return True
         return self._restored.get(name, file.digest) != file.digest and self._stamp(name) == self._in_step[name]
 
     def _put_in_place(self, source: Path, name: str) -> None:
-        if not (target := self.folder / name).parent.resolve().is_relative_to(self.folder):
+        if not (target := Path(self.path_of(name))).parent.resolve().is_relative_to(self.top):
             raise CoveyError(f"{name} lies behind a link that leads out of the job's folder")
         target.parent.mkdir(parents=True, exist_ok=True)
         self._in_step[name] = Stamp.of(source.replace(target).stat())
@@ -177,8 +182,8 @@ class Mirror:
     def _stamp(self, name: str) -> Stamp | None:
         """Of a regular file, or of a link to one in our folder."""
         with suppress(OSError):
-            status = os.lstat(path := f"{self.folder}/{name}")
-            if stat.S_ISLNK(status.st_mode) and Path(os.path.realpath(path)).is_relative_to(self.folder):
+            status = os.lstat(path := self.path_of(name))
+            if stat.S_ISLNK(status.st_mode) and Path(os.path.realpath(path)).is_relative_to(self.top):
                 status = Path(path).stat()
             if stat.S_ISREG(status.st_mode):
                 return Stamp.of(status)
@@ -192,13 +197,13 @@ class Mirror:
         """Stage a file if it is whole."""
         target, grows = self._staging / name, logs and self._is_log(name)
         try:
-            fd = os.open(self.folder / name, os.O_RDONLY | os.O_NONBLOCK)
+            fd = os.open(self.path_of(name), os.O_RDONLY | os.O_NONBLOCK)
         except FileNotFoundError:
             return None
         (draft := self._staging / "draft").unlink(missing_ok=True)
         with os.fdopen(fd, "rb") as source:
             status, real = os.fstat(fd), Path(linux.path_of(fd))
-            if not (stat.S_ISREG(status.st_mode) and real.is_relative_to(self.folder)):  # a container may aim a link
+            if not (stat.S_ISREG(status.st_mode) and real.is_relative_to(self.top)):  # a container may aim a link
                 return None
             if at_rest:
                 with suppress(PermissionError):  # it is another user's, and is copied

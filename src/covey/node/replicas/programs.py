@@ -73,7 +73,8 @@ class Program(ABC):
         order, code = self._order, [self._code] if self._code else []
         is_a_copy = bool(self._code and self._code.is_relative_to(self._machine.folder))
         cwd = self._code or seat.working_folder or seat.scratch
-        own = [cwd] * (is_a_copy or not self._code)
+        top = seat.working_top if cwd == seat.working_folder else None
+        own = [top or cwd] * (is_a_copy or not self._code)
         return Command(
             argv,
             cwd,

@@ -213,6 +213,7 @@ class Replica:
             out=workspace.out,
             scratch=scratch,
             working_folder=self._files.working_folder,
+            working_top=workspace.working_top,
             own_data=self._files.data_folder,
         )
 

@@ -202,7 +202,6 @@ class ReplicaFiles:
     def _settle(self, working: WorkingMirror) -> None:
         survey = working.survey()
         survey.left_out[Reason.LIMIT] += [name for name, stamp in survey.chosen.items() if working.lacks(name, stamp)]
-        survey.left_out[Reason.OUTSIDE] += working.outside()
         parent = places.state() if self._machine.is_pilot else self._machine.folder  # a pilot's folder goes with it
         for line in leftovers.settle(working, survey, parent / "kept" / self._order.job, self._machine.name):
             self._log.say(line)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from covey.core import files
 from covey.node.replicas.mirror import Mirror, Stamp
-from covey.protocol import packing
+from covey.protocol import packing, working_names
 from covey.protocol.states import WORK
 from covey.protocol.stored_files import StoredFile
 
@@ -36,7 +36,6 @@ class Reason(StrEnum):
 
     LIMIT = "past a limit"
     IGNORED = "ignored by a .gitignore"
-    OUTSIDE = "outside that folder"
     CACHE = "caches or environments"
     SECRET = "credentials"
     SPECIAL = "links to elsewhere, special or unreadable files, or unprintable names"
@@ -62,7 +61,7 @@ class WorkingMirror(Mirror):
     """Mirrors `folder/work`, less the files that were sent with the job and are unchanged.
 
     Make it before the job's first process starts. `folders_above` counts the folders, from `folder` upwards, that hold
-    nothing but what the job writes there.
+    nothing but what the job writes there. Their files have names such as `work/_up/save/model.pt`.
     """
 
     def __init__(self, folder: Path, staging: Path, limits: Limits, folders_above: int = 0) -> None:
@@ -70,6 +69,11 @@ class WorkingMirror(Mirror):
         self.limits, self.path = limits, self.folder / WORK
         self._folders_above = folders_above
         self.top = self.path.parents[folders_above - 1] if folders_above else self.folder
+        # The working folder and each above it, by name, with the folder below that is not to be entered from there.
+        self._roots = {
+            WORK + f"/{working_names.ABOVE}" * level: (None, self.path, *self.path.parents)[level]
+            for level in range(folders_above + 1)
+        }
         self.path.mkdir(parents=True, exist_ok=True)
         self._sent = super()._scan([WORK])
 
@@ -77,7 +81,7 @@ class WorkingMirror(Mirror):
         """Look through the folder, and sort what is new or changed into what comes back and what does not."""
         survey, ignored, made = WorkingFiles(), set[str](), dict[str, Stamp]()
         for name, is_ignored in self._walk(survey):
-            if not (stamp := self._stamp(name)) or not os.access(f"{self.folder}/{name}", os.R_OK):
+            if not (stamp := self._stamp(name)) or not os.access(self.path_of(name), os.R_OK):
                 survey.left_out[Reason.SPECIAL].append(name)
             elif name in self._restored and stamp == self._in_step.get(name):
                 survey.chosen[name] = stamp
@@ -91,13 +95,17 @@ class WorkingMirror(Mirror):
             survey.left_out[Reason.LIMIT if name in wanted else Reason.IGNORED].append(name)
         return survey
 
-    def outside(self) -> Iterator[str]:
-        """The files that the job has written above its working folder, by names such as `work/../save/model.pt`."""
-        for parent, inner, names in os.walk(self.top) if self._folders_above else ():
-            inner[:] = [name for name in inner if Path(parent, name) != self.path]
-            for path in (Path(parent, name) for name in names if not packing.is_secret(name)):
-                if path.is_file():
-                    yield f"{WORK}/{os.path.relpath(path, self.path)}"
+    def path_of(self, name: str) -> str:
+        """Where the file of this name lies, which may be above the working folder."""
+        if self._folders_above and name.startswith(f"{WORK}/{working_names.ABOVE}"):
+            return os.path.normpath(self.path / working_names.path_of(name.removeprefix(f"{WORK}/")))
+        return super().path_of(name)
+
+    def _names(self, folders: Sequence[str]) -> Iterator[str]:
+        return (self._name_in(WORK, name.removeprefix(f"{WORK}/")) for name in super()._names(folders))
+
+    def _name_in(self, parent: str, path: str) -> str:
+        return f"{parent}/{working_names.name_of(path) if self._folders_above and parent in self._roots else path}"
 
     def _wants(self, name: str, file: StoredFile, job: str) -> bool:
         if name in self._sent and self._stamp(name) == self._sent[name]:
@@ -112,13 +120,15 @@ class WorkingMirror(Mirror):
 
     def _walk(self, survey: WorkingFiles) -> Iterator[tuple[str, bool]]:
         """Yield each file's name, and whether it is ignored. Caches and credentials go straight into `survey`."""
-        queue = [(WORK, packing.IgnoreRules(), False)]
+        queue = [(root, packing.IgnoreRules(), False) for root in self._roots]
         while queue:
             parent, inherited, parent_is_ignored = queue.pop()
             try:
-                rules = inherited.within(self.folder / parent)
-                for entry in list(os.scandir(self.folder / parent)):
-                    name, is_folder = f"{parent}/{entry.name}", entry.is_dir(follow_symlinks=False)
+                rules, below = inherited.within(Path(self.path_of(parent))), self._roots.get(parent)
+                for entry in list(os.scandir(self.path_of(parent))):
+                    if below and entry.name == below.name:
+                        continue
+                    name, is_folder = self._name_in(parent, entry.name), entry.is_dir(follow_symlinks=False)
                     if reason := self._never_kept(name, entry, is_folder):
                         is_news = entry.name != "__pycache__" and name not in self._sent
                         survey.left_out[reason] += [name + "/" * is_folder] * is_news

@@ -35,6 +35,7 @@ class Workspace:
         shared = [name for name in OUTPUT_FOLDERS if name != DATA or not self.has_data_for_each_replica]
         self.mirror = None if in_place else Mirror(self.out, path / "staging", shared)
         self.working_folder = path.joinpath(*["start"] * _FOLDERS_ABOVE, WORK)
+        self.working_top = self.working_folder.parents[_FOLDERS_ABOVE - 1]
         self.running: set[str] = set()  # the replicas that have processes
         self.ranks: set[int] = set()  # of all the replicas that it has had
         self.claim = Claim()

@@ -13,9 +13,10 @@ from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
 from covey.core import files
+from covey.protocol import working_names
 from covey.runtimes.tools import cause_in
 
-# For an image that starts in the root.
+# Left out, unless the working directory is in one of them.
 _SYSTEM = {
     "bin",
     "boot",
@@ -34,6 +35,7 @@ _SYSTEM = {
     "var",
 }
 _NOT_COPIED = {".cache", ".dockerenv"}
+_INSTALLED = {"conda", "site-packages", "dist-packages", "__pycache__"}  # left out above the working directory
 _MOUNTS = ("/opt/ml/model", "/opt/ml/checkpoints", "/opt/ml/input", "/opt/ml/output")
 
 
@@ -56,8 +58,9 @@ class Workdir:
             tarfile.open(fileobj=copy.stdin, mode="w|") as archive,
         ):
             for path in paths:
-                name = self._path / path.relative_to(self._folder)
-                archive.add(path, str(name).lstrip("/"), recursive=False, filter=_for_any_user)
+                place = place_of(str(path.relative_to(self._folder)), self._path)
+                if not self._path.is_relative_to(place):
+                    archive.add(path, str(place).lstrip("/"), recursive=False, filter=_for_any_user)
         if copy.returncode:
             raise OSError(f"the job's earlier files could not be copied to {self._path}")
 
@@ -68,42 +71,35 @@ class Workdir:
             if path.is_file() and str(path.relative_to(self._folder)) not in changed:
                 path.unlink()
         leaves = changed - {str(PurePosixPath(name).parent) for name in changed}
-        for top in sorted({name.partition("/")[0] for name in leaves}):
-            argv = [self._program, "cp", f"{self._container}:{self._path / top}", "-"]
+        for top in sorted(set(map(_top_of, leaves))):
+            argv = [self._program, "cp", f"{self._container}:{place_of(top, self._path)}", "-"]
             with subprocess.Popen(argv, stdout=subprocess.PIPE) as copy:
                 with tarfile.open(fileobj=copy.stdout, mode="r|") as archive:
-                    self._extract(archive, leaves)
+                    self._extract(archive, leaves, top)
                 copy.communicate()
             if copy.returncode:
-                raise OSError(f"{self._path / top} could not be copied")
+                raise OSError(f"{place_of(top, self._path)} could not be copied")
 
     def _changed(self) -> set[str]:
-        """The files and folders that differ from the image's, by their paths within the working directory."""
-        names = set()
-        for line in self._ask("diff", self._container).splitlines():
-            path = PurePosixPath(line[2:])
-            is_mount = any(path.is_relative_to(mount) or PurePosixPath(mount).is_relative_to(path) for mount in _MOUNTS)
-            if line.startswith(("A ", "C ")) and self._path in path.parents and not is_mount:
-                name = path.relative_to(self._path)
-                is_systems = self._path == PurePosixPath("/") and name.parts[0] in _SYSTEM
-                if files.stays_inside(str(name)) and not is_systems and name.parts[0] not in _NOT_COPIED:
-                    names.add(str(name))
-        return names
+        """The files and folders that differ from the image's, by their names in the node's folder."""
+        lines = [line for line in self._ask("diff", self._container).splitlines() if line.startswith(("A ", "C "))]
+        return {name for line in lines if (name := name_of(PurePosixPath(line[2:]), self._path))}
 
-    def _extract(self, archive: tarfile.TarFile, names: Collection[str]) -> None:
+    def _extract(self, archive: tarfile.TarFile, names: Collection[str], top: str) -> None:
         """Only regular files are made, so that no name can lead out of the folder."""
         draft = self._folder.with_suffix(".draft")
         for member in archive:
-            if member.name not in names:
+            name, linked = (str(PurePosixPath(top, one.partition("/")[2])) for one in (member.name, member.linkname))
+            if name not in names:
                 continue
-            target, twin = self._folder / member.name, member.islnk() and member.linkname in names
+            target, twin = self._folder / name, member.islnk() and linked in names
             if source := archive.extractfile(member) if member.isfile() else None:
                 with draft.open("wb") as sink:
                     shutil.copyfileobj(source, sink, 1 << 20)
                 draft.chmod(0o755 if member.mode & 0o100 else 0o644)
                 os.utime(draft, (member.mtime, member.mtime))
-            elif twin and (self._folder / member.linkname).is_file():
-                shutil.copy2(self._folder / member.linkname, draft)
+            elif twin and (self._folder / linked).is_file():
+                shutil.copy2(self._folder / linked, draft)
             else:
                 continue
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -118,6 +114,30 @@ class Workdir:
         if done.returncode:
             raise OSError(cause_in(done.stderr, done.returncode))
         return done.stdout
+
+
+def name_of(path: PurePosixPath, workdir: PurePosixPath) -> str | None:
+    """The name in the node's folder of a path in a container, unless it is a mount's, the system's or a cache's."""
+    is_mount = any(path.is_relative_to(mount) or PurePosixPath(mount).is_relative_to(path) for mount in _MOUNTS)
+    if is_mount or workdir.is_relative_to(path):
+        return None
+    common = PurePosixPath(os.path.commonpath([path, workdir]))
+    parts = path.relative_to(common).parts
+    is_systems = str(common) in ("/usr", "/var") or (str(common) == "/" and parts[0] in _SYSTEM)
+    is_installed = common != workdir and (parts[0].startswith(".") or not _INSTALLED.isdisjoint(parts))
+    name = working_names.name_of(os.path.relpath(path, workdir))
+    return name if files.stays_inside(name) and not (is_systems or is_installed or parts[0] in _NOT_COPIED) else None
+
+
+def place_of(name: str, workdir: PurePosixPath) -> PurePosixPath:
+    """The reverse of `name_of`."""
+    return PurePosixPath(os.path.normpath(workdir / working_names.path_of(name)))
+
+
+def _top_of(name: str) -> str:
+    """The part of a name up to its first file or folder that is not one above the working directory."""
+    parts = name.split("/")
+    return "/".join(parts[: working_names.path_of(name).split("/").count("..") + 1])
 
 
 def _for_any_user(member: tarfile.TarInfo) -> tarfile.TarInfo:

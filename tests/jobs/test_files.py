@@ -151,6 +151,11 @@ def test_the_outputs_of_every_sagemaker_host_are_kept(here, tmp_path, to_url):
             until("the primary has ended")
         Path(os.environ["SM_OUTPUT_DATA_DIR"], "score").write_text(replica)
         Path(os.environ["SM_OUTPUT_DIR"], f"{replica}.txt").write_text("note")
+        (model / "weights").write_text(replica)
+        Path("same").write_text("for both")
+        Path("count").write_text("1" if primary else Path("count").read_text() + "2")
+        Path("draft").write_text(replica)
+        os.replace("draft", "renamed")
         """,
         replicas=2,
         grace=60,
@@ -160,11 +165,40 @@ def test_the_outputs_of_every_sagemaker_host_are_kept(here, tmp_path, to_url):
     here.open("the primary has ended")
     job.wait(quiet=True)
     assert texts(tmp_path / "out") == {
+        "model/weights": "primary",
+        "replicas/worker-0/model/weights": "worker-0",
+        "work/same": "for both",
+        "work/count": "12",
+        "work/renamed": "primary",
+        "replicas/worker-0/work/renamed": "worker-0",
         "data/score": "primary",
         "replicas/worker-0/data/score": "worker-0",
         "data/output/primary.txt": "note",
         "data/output/worker-0.txt": "note",
     }
+
+
+@pytest.mark.services
+def test_replicas_here_that_save_to_one_name_at_once_each_keep_a_whole_file(covey):
+    import torch
+
+    script = """
+        import os, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        for path in ("last.pt", os.environ["SM_MODEL_DIR"] + "/model.pt"):
+            torch.save(torch.full([1 << 20], dist.get_rank()), path)
+        dist.barrier()
+        dist.destroy_process_group()
+    """
+    covey("submit", covey.write("train.py", script), "--replicas=2", "--cpu=0.5", "--out=out")
+    names = (
+        "last.pt",
+        "out/model/model.pt",
+        "out/replicas/worker-0/work/last.pt",
+        "out/replicas/worker-0/model/model.pt",
+    )
+    assert [torch.load(covey.folder / name).unique().item() for name in names] == [0, 0, 1, 1]
 
 
 @pytest.mark.services

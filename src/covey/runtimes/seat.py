@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from covey.protocol.states import DATA, Part
+from covey.protocol.states import DATA, MODEL_FOLDER, Part
 
 
 class Member(NamedTuple):
@@ -30,12 +30,17 @@ class Seat:
     spellings: Mapping[str, str] = field(default_factory=dict)  # of hyperparameters, as they were typed
     working_folder: Path | None = None  # where a program starts that has no folder of code
     working_top: Path | None = None  # the highest folder above that one in which the program may write
-    own_data: Path | None = None  # in place of the data folder in `out`
+    own_folders: Mapping[str, Path] = field(default_factory=dict)  # in place of those in `out`
 
     @property
     def data(self) -> Path:
         """The folder for outputs other than the model, checkpoints and logs."""
-        return self.own_data or self.out / DATA
+        return self.own_folders.get(DATA, self.out / DATA)
+
+    @property
+    def model(self) -> Path:
+        """The folder for the model."""
+        return self.own_folders.get(MODEL_FOLDER, self.out / MODEL_FOLDER)
 
 
 class Mount(NamedTuple):

@@ -9,6 +9,7 @@ from pathlib import Path
 from covey.core.gauge import Gauge
 from covey.core.hardware import Accelerator, thread_variables
 from covey.node.replicas.log import LogStream
+from covey.node.replicas.overwrites import GUARD, SharedFolders
 from covey.protocol.replicas import Exit, Launch
 from covey.protocol.specs import Container, CustomSpec, Package, Pool
 from covey.protocol.states import OUTPUT_FOLDERS
@@ -94,10 +95,13 @@ class Program(ABC):
 
 
 class CustomProgram(Program):
-    def __init__(self, order: Launch, machine: Machine, launcher: Launcher, log: LogStream) -> None:
+    def __init__(
+        self, order: Launch, machine: Machine, launcher: Launcher, log: LogStream, shared: SharedFolders | None
+    ) -> None:
         assert isinstance(order.spec, CustomSpec)
         super().__init__(order, machine, launcher, log)
         self._spec, self._argv = order.spec, list[str]()
+        self._shared = shared
 
     def prepare(self, fetch: Callable[[str], Path]) -> None:
         program, environments = self._spec.program, self._machine.environments
@@ -150,6 +154,13 @@ class CustomProgram(Program):
         )
         if spec.directory and not spec.is_contained():
             command = replace(command, cwd=Path(spec.directory))
+        if self._shared:
+            command = replace(
+                command,
+                variables={**command.variables, **self._shared.variables(spec.replica_names()[order.rank])},
+                imports=[GUARD, *command.imports],
+                writable=[*command.writable, self._shared.versions],
+            )
         return self._housing.run(command, self._launcher, self._log.inlet, self.gauge.look)
 
     def _engine(self) -> containers.ContainerEngine:

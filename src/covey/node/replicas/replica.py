@@ -157,7 +157,7 @@ class Replica:
     def _program(self) -> Program:
         basics = (self.order, self._machine, self._launcher, self._log)
         if isinstance(self.order.spec, CustomSpec):
-            return CustomProgram(*basics)
+            return CustomProgram(*basics, self.workspace.shared)
         return Liaison(*basics, self._errands, self._restore, self.disowned)
 
     def _restore(self, errands: Errands) -> int:
@@ -214,7 +214,7 @@ class Replica:
             scratch=scratch,
             working_folder=self._files.working_folder,
             working_top=workspace.working_top,
-            own_data=self._files.data_folder,
+            own_folders=self._files.own_folders,
         )
 
     def _errands(self, give_up: threading.Event) -> Errands:

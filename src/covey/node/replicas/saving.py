@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from covey.core import places, remote
@@ -24,7 +24,7 @@ from covey.protocol import url_outputs
 from covey.protocol.link import Rejected
 from covey.protocol.replicas import Launch
 from covey.protocol.specs import Container, CustomSpec
-from covey.protocol.states import CHECKPOINTS, DATA, OUTPUT_FOLDERS, PULLED_MARK, TENSORBOARD, WORK, Cause
+from covey.protocol.states import CHECKPOINTS, OUTPUT_FOLDERS, PULLED_MARK, TENSORBOARD, WORK, Cause
 from covey.protocol.stored_files import Writer
 from covey.runtimes.conventions import collect_output
 from covey.runtimes.housing import variables_for_jobs
@@ -60,14 +60,14 @@ class ReplicaFiles:
         self._name = order.spec.replica_names()[order.rank]
         self._in_place = remote.local_path(order.spec.out or "")
         self._working: WorkingMirror | None = None
-        self._data: Mirror | None = None
+        self._own: Mirror | None = None
         # A container's working directory is its own, and is copied to and from a folder here.
         self._is_container = isinstance(order.spec, CustomSpec) and isinstance(order.spec.program, Container)
         self.working_folder = scratch / "start" / WORK if self._is_container else workspace.working_folder
-        self.data_folder = workspace.out / DATA
-        if workspace.has_data_for_each_replica:
-            self._data = Mirror(scratch / "outputs", scratch / "staging", [DATA])
-            self.data_folder = self._data.folder / DATA
+        self.own_folders: dict[str, Path] = {}  # in place of those that the node's replicas share
+        if workspace.own_folders:
+            self._own = Mirror(scratch / "outputs", scratch / "staging", workspace.own_folders)
+            self.own_folders = {name: self._own.folder / name for name in workspace.own_folders}
 
     def caller(self, launcher: Launcher) -> UrlCaller:
         """For opening URLs as the job."""
@@ -85,7 +85,7 @@ class ReplicaFiles:
 
     def lay_out(self) -> None:
         """Make the folders. Call it once the job's code is in place."""
-        for folder in (self.data_folder, *(self._workspace.out / name for name in OUTPUT_FOLDERS)):
+        for folder in (*self.own_folders.values(), *(self._workspace.out / name for name in OUTPUT_FOLDERS)):
             folder.mkdir(parents=True, exist_ok=True)
         if not self._is_container:
             self._working = self._workspace.working_mirror(self._limits())
@@ -97,7 +97,7 @@ class ReplicaFiles:
         """Fetch what earlier attempts and other nodes have saved. Return the number of files."""
         count, is_custom = 0, isinstance(self._order.spec, CustomSpec)
         for mirror in self._mirrors():
-            if self._in_place and not any((self._in_place / mirror.folders[0]).glob("*")):
+            if self._in_place and not any(any((self._in_place / name).glob("*")) for name in mirror.folders):
                 continue
             shelf, writer = self._shelf(mirror, errands, launcher), self._writer(mirror)
             # A launcher's name says nothing of the ranks that it runs, so its earlier files are not its own.
@@ -138,7 +138,8 @@ class ReplicaFiles:
             when_there_is_room(partial(collect_output, seat), disowned, self._log.say)
         except OSError as error:
             self._log.say(f"could not keep {error.filename}: {error.strerror}")
-        odd = [name for mirror in (self._workspace.mirror, self._data) if mirror for name in mirror.left_out()]
+        self._keep_versions()
+        odd = [name for mirror in (self._workspace.mirror, self._own) if mirror for name in mirror.left_out()]
         if odd:
             self._log.say(
                 f"only files, and links to files among the outputs, are kept; not {sample(list(map(ascii, odd)))}"
@@ -150,6 +151,14 @@ class ReplicaFiles:
         if trouble:
             self._log.say(trouble)
         return trouble
+
+    def _keep_versions(self) -> None:
+        """The last replica to end here makes outputs of the files that one replica would have written over."""
+        if not (shared := self._workspace.shared) or self._workspace.running:
+            return
+        chosen = cache(self._working.survey) if self._working else None
+        if names := list(shared.settle(self._first(), lambda name: not chosen or name in chosen().chosen)):
+            self._log.say(f"replicas have written files of the same name; the other versions are {sample(names)}")
 
     def _save_until(self, done: threading.Event, mirror: Mirror, copier: Launcher) -> None:
         is_working = mirror is self._working
@@ -174,7 +183,7 @@ class ReplicaFiles:
     def _save_at_end(self, cause: Cause, errands: Errands, launcher: Launcher, disowned: threading.Event) -> str | None:
         for wait in (*_RETRY_SECONDS, 0):
             try:
-                for mirror in self._mirrors():
+                for mirror in self._mirrors_at_end():
                     save = partial(self._save_whole, mirror, self._shelf(mirror, errands, launcher), cause)
                     when_there_is_room(save, disowned, self._log.say)
                 return None
@@ -183,7 +192,7 @@ class ReplicaFiles:
                 disowned.wait(wait)
         if self._order.spec.out:
             with suppress(CoveyError, OSError):
-                for mirror in self._mirrors():
+                for mirror in self._mirrors_at_end():
                     mirror.forget()
                     self._save_whole(mirror, CoordinatorShelf(errands), cause)
                 trouble += ". The coordinator has them, for `covey pull`"
@@ -212,11 +221,18 @@ class ReplicaFiles:
         return Limits(largest, math.inf, math.inf) if self._machine.is_pilot or self._in_place else Limits(largest)
 
     def _mirrors(self) -> list[Mirror]:
-        return [mirror for mirror in (self._workspace.mirror, self._data, self._working) if mirror]
+        return [mirror for mirror in (self._workspace.mirror, self._own, self._working) if mirror]
+
+    def _mirrors_at_end(self) -> list[Mirror]:
+        versions = self._workspace.shared and self._workspace.shared.mirror
+        return [*self._mirrors(), *([versions] if versions else [])]
+
+    def _first(self) -> str:
+        return self._order.spec.replica_names()[min(self._workspace.ranks)]
 
     def _is_own(self, mirror: Mirror) -> bool:
         """Whether no other replica shares the mirror's folder."""
-        return mirror is self._data or (mirror is self._working and self._is_container)
+        return mirror is self._own or (mirror is self._working and self._is_container)
 
     def _is_at_rest(self, mirror: Mirror) -> bool:
         """At our end. What a replica that still runs here has open is left for the last one to save."""
@@ -224,8 +240,7 @@ class ReplicaFiles:
 
     def _writer(self, mirror: Mirror) -> Writer:
         """A folder that replicas share is saved in the name of the first of them."""
-        first = self._order.spec.replica_names()[min(self._workspace.ranks)]
-        return Writer(self._name if self._is_own(mirror) else first)
+        return Writer(self._name if self._is_own(mirror) else self._first())
 
     def _shelf(self, mirror: Mirror, errands: Errands, launcher: Launcher) -> Shelf:
         order = self._order

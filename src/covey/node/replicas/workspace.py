@@ -11,11 +11,12 @@ from covey.core.errors import CoveyError, Damaged
 from covey.node.replicas.claims import Claim
 from covey.node.replicas.errands import Errands
 from covey.node.replicas.mirror import Mirror
+from covey.node.replicas.overwrites import SharedFolders
 from covey.node.replicas.shelves import UrlCaller
 from covey.node.replicas.working import Limits, WorkingMirror
 from covey.protocol.bundle import unpack
 from covey.protocol.specs import Container, CustomSpec, ElasticSpec, Script
-from covey.protocol.states import DATA, OUTPUT_FOLDERS, WORK
+from covey.protocol.states import DATA, MODEL_FOLDER, OUTPUT_FOLDERS, WORK
 
 _FOLDERS_ABOVE = 4  # that hold only the working folder, so that a path such as ../../save meets none of our files
 
@@ -30,9 +31,8 @@ class Workspace:
         self.path = path
         in_place = None if out else remote.local_path(spec.out or "")
         self.out = out or in_place or path / "out"
-        # As on SageMaker, where each host has a folder of its own, and many write the same names there.
-        self.has_data_for_each_replica = isinstance(spec, CustomSpec) and len(spec.needs()) > 1
-        shared = [name for name in OUTPUT_FOLDERS if name != DATA or not self.has_data_for_each_replica]
+        self.own_folders = _own_folders(spec, is_mounted=bool(out))  # those of which each replica has its own
+        shared = [name for name in OUTPUT_FOLDERS if name not in self.own_folders]
         self.mirror = None if in_place else Mirror(self.out, path / "staging", shared)
         self.working_folder = path.joinpath(*["start"] * _FOLDERS_ABOVE, WORK)
         self.working_top = self.working_folder.parents[_FOLDERS_ABOVE - 1]
@@ -40,6 +40,12 @@ class Workspace:
         self.ranks: set[int] = set()  # of all the replicas that it has had
         self.claim = Claim()
         self._code, self.works_here = _code_of(spec), _works_in_workspace(spec)
+        self.shared: SharedFolders | None = None
+        if isinstance(spec, CustomSpec) and self.own_folders and not isinstance(spec.program, Container):
+            start = top = Path(spec.directory or remote.local_path(self._code or "") or self.working_folder)
+            if self.works_here:
+                start, top = self.working_folder, self.working_top
+            self.shared = SharedFolders((in_place or path) / f".versions-{path.name}", self.out, start, top, path)
         self._working: WorkingMirror | None = None
         self._folders: dict[str, Path] = {}
         self._turn = threading.Lock()
@@ -60,6 +66,8 @@ class Workspace:
 
     def close(self) -> None:
         self.claim.release()
+        if self.shared:
+            self.shared.close()
         shutil.rmtree(self.path, ignore_errors=True)
 
     def folder(self, source: str, errands: Errands, call: UrlCaller) -> Path:
@@ -90,6 +98,14 @@ def _download_bundle(errands: Errands, digest: str, target: Path) -> None:
         raise Damaged(
             f"the coordinator's copy of the job's code or inputs (the blob {digest}) is damaged; submit the job again"
         ) from None
+
+
+def _own_folders(spec: CustomSpec | ElasticSpec, *, is_mounted: bool) -> list[str]:
+    """As on SageMaker, where each host has its own, and many write the same names there."""
+    if not isinstance(spec, CustomSpec) or len(spec.needs()) == 1:
+        return []
+    is_sagemaker = isinstance(spec.program, Container) and spec.program.sagemaker
+    return [DATA, MODEL_FOLDER] if is_sagemaker and not is_mounted else [DATA]
 
 
 def _code_of(spec: CustomSpec | ElasticSpec) -> str | None:

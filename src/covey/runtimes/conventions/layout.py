@@ -70,7 +70,7 @@ def _mounted(seat: Seat) -> tuple[Folders, list[Mount]]:
     mounts = [
         Mount(config_folder(seat.scratch), f"{folders.input}/config", writable=False),
         *(Mount(source, folders.channels[name], writable=False) for name, source in seat.inputs.items()),
-        Mount(seat.out / MODEL_FOLDER, folders.model, writable=True),
+        Mount(seat.model, folders.model, writable=True),
         Mount(seat.out / CHECKPOINTS, folders.checkpoints, writable=True),
         Mount(seat.scratch / _OUTPUT, folders.output, writable=True),
     ]

@@ -1,0 +1,126 @@
+"""Keeps a replica from writing over a file that another replica on its node has written.
+
+Python runs this as it starts, in jobs with several replicas, so it uses the standard library alone. Before a file in a
+shared folder is truncated or replaced, the other replica's version is set aside. `node/replicas/overwrites.py` makes
+those versions outputs when the replicas have ended.
+
+Each path that has been written has a record in the folder of versions: its last writer, and where the others' are.
+"""
+
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
+from pathlib import Path
+from typing import Any
+
+_OPENING_SECONDS = 1.0  # the longest wait for a replica that has said that it will write, and has yet to begin
+
+
+class OverwriteGuard:
+    """`folders` say of each prefix of a path whether its files are guarded. The first that matches counts."""
+
+    def __init__(self, replica: str, versions: str, folders: list[tuple[str, bool]]) -> None:
+        self._replica, self._versions, self._folders = replica, versions, folders
+        self._read: dict[str, list[int] | None] = {}  # the version of a recorded file that this process has last read
+        self._follows_torch = False
+
+    def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """The audit hook. `os.open` has no mode, and its path may start from any folder."""
+        if event == "open" and arguments[1] and not isinstance(arguments[0], int):
+            self._before(arguments[0], arguments[2])
+        elif event == "os.rename" and arguments[3] == -1:
+            self._before(arguments[1], os.O_CREAT | os.O_TRUNC, is_renaming=True)
+        elif event == "import" and not self._follows_torch:
+            self._follow_torch()
+
+    def _follow_torch(self) -> None:
+        """`torch.save` opens its file from C++, which raises no audit event."""
+
+        def open_writer(target: object, *more: Any, **options: Any) -> Any:
+            if isinstance(target, (str, os.PathLike)):
+                self._before(target, os.O_CREAT | os.O_TRUNC)
+            return original(target, *more, **options)
+
+        if module := sys.modules.get("torch.serialization"):
+            original: Any = vars(module).get("_open_zipfile_writer")
+            if original:
+                vars(module)["_open_zipfile_writer"], self._follows_torch = open_writer, True
+
+    def _before(self, given: Any, flags: int, *, is_renaming: bool = False) -> None:
+        with suppress(OSError, ValueError):  # the program's own call says what is wrong with its path
+            is_writing = flags & os.O_CREAT
+            path = (os.path.realpath if is_writing else os.path.abspath)(os.fsdecode(given))
+            if not self._is_guarded(path):
+                return
+            record = f"{self._versions}/{hashlib.sha256(os.fsencode(path)).hexdigest()[:32]}.json"
+            if is_writing and not os.path.isdir(path):  # noqa: PTH112
+                self._take_over(path, record, (os.link if is_renaming else os.rename) if flags & os.O_TRUNC else None)
+            elif os.access(record, os.F_OK):
+                self._read[path] = _stamp(path)
+
+    def _is_guarded(self, path: str) -> bool:
+        for prefix, is_guarded in self._folders:
+            if path.startswith(prefix):
+                return is_guarded and "/." not in path[len(prefix) - 1 :] and "/__pycache__/" not in path
+        return False
+
+    def _take_over(self, path: str, record_path: str, set_aside: Callable[[str, str], None] | None) -> None:
+        """Become the file's last writer. A version that this process has read, and so builds on, is not kept."""
+        with os.fdopen(os.open(record_path, os.O_RDWR | os.O_CREAT, 0o666), "r+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            record = json.loads(file.read() or "{}")
+            other, kept = record.get("writer", self._replica), record.get("kept", {})
+            if set_aside and other != self._replica:
+                while _stamp(path) == record["before"] and 0 <= time.time() - record["time"] < _OPENING_SECONDS:
+                    time.sleep(0.002)
+                if _stamp(path) not in (None, self._read.get(path)):
+                    kept[other] = _set_aside(path, f"{record_path.removesuffix('.json')}-{other}", set_aside)
+            if set_aside and (outdated := kept.pop(self._replica, None)):
+                Path(outdated).unlink(missing_ok=True)
+            record = {"path": path, "writer": self._replica, "kept": kept, "before": _stamp(path), "time": time.time()}
+            file.seek(0)
+            file.write(json.dumps(record))
+            file.truncate()
+
+
+def _set_aside(path: str, target: str, move: Callable[[str, str], None]) -> str:
+    """It is never copied, since its writer may still have it open. So it has to stay on its own file system."""
+    beside = Path(path).with_name(f".covey-{Path(target).name}")
+    for earlier in (Path(target), beside):
+        earlier.unlink(missing_ok=True)
+    try:
+        move(path, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        move(path, target := str(beside))
+    return target
+
+
+def _stamp(path: str) -> list[int] | None:
+    with suppress(FileNotFoundError):
+        status = Path(path).stat()
+        return [status.st_ino, status.st_mtime_ns, status.st_size]
+    return None
+
+
+def _start() -> None:
+    """Install the guard, and run the `sitecustomize` that this one hides."""
+    if settings := os.environ.get("COVEY_SHARED_FOLDERS"):
+        guard = OverwriteGuard(**json.loads(settings))
+        sys.addaudithook(guard.hear)
+    others = [folder for folder in sys.path if Path(folder) != Path(__file__).parent]
+    if (spec := PathFinder.find_spec(__name__, others)) and spec.loader:
+        spec.loader.exec_module(module_from_spec(spec))
+
+
+if __name__ == "sitecustomize":
+    _start()

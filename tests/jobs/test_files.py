@@ -26,7 +26,7 @@ def site(tmp_path_factory):
     """A coordinator that takes files of up to 1 MB, and one node."""
     command = Command(tmp_path_factory.mktemp("files"))
     cluster = Cluster(command).start_server("--max-upload=1M")
-    Stage(cluster, None).node("n0")
+    Stage(cluster, None).node("n0", "--accept=elastic")
     yield cluster
     command.close()
     assert "Traceback" not in cluster.log("n0") + cluster.log("server")
@@ -240,14 +240,19 @@ def test_a_sagemaker_script_waits_for_every_host_and_fails_with_one(here, tmp_pa
     assert (here.end(job), "worker-0 exited with status 3" in job.reason) == ("failed", True)
 
 
-def test_user_signals_reach_every_replica_through_the_command_that_follows_the_job(here, tmp_path):
+@pytest.mark.parametrize(
+    "verb", ["submit --replicas=2", pytest.param("launch --nproc-per-node=2", marks=pytest.mark.services)]
+)
+def test_user_signals_reach_every_worker_through_the_command_that_follows_the_job(here, tmp_path, verb):
     (tmp_path / "train.py").write_text(
-        "import signal\nheard = {signal.SIGUSR1, signal.SIGUSR2}\nsignal.pthread_sigmask(signal.SIG_BLOCK, heard)\n"
-        "print('ready')\nwhile heard:\n    heard.remove(signal.sigwait(heard))"
+        "import signal, time\nunheard = {signal.SIGUSR1, signal.SIGUSR2}\n"
+        "for number in unheard: signal.signal(number, lambda number, _: unheard.remove(number))\n"
+        "print('ready', flush=True)\nwhile unheard: time.sleep(0.02)"
     )
-    command = here.cluster.covey.start("submit", tmp_path / "train.py", "--replicas=2", env=here.cluster.env)
-    for _ in range(2):
-        next(line for line in command.stderr if "ready" in line)
+    command = here.cluster.covey.start(*verb.split(), tmp_path / "train.py", env=here.cluster.env)
+    ready = 0
+    while ready < 2:
+        ready += next(command.stderr).count("ready")
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         command.send_signal(number)
     assert command.wait(60) == 0
@@ -407,9 +412,11 @@ def test_a_replica_waits_for_room_on_its_nodes_disk(stage, tmp_path):
 @pytest.mark.parametrize("name", ["podman", "docker"])
 def test_an_images_own_user_goes_on_with_what_it_has_changed_in_its_workdir(covey, request, name):
     engine = request.getfixturevalue(name)
-    recipe = f"FROM {engine.image}\nRUN mkdir /app && echo 0 >/app/n && touch /app/code && mkdir /save && chown -R 1234 /app /save\n"
-    image = engine.build(f"{recipe}USER 1234\nWORKDIR /app")
-    script = "mkdir -p d; echo $COVEY_ATTEMPT | tee -a n /tmp/t >>../save/m; echo a >d/$COVEY_ATTEMPT; [ $COVEY_ATTEMPT = 2 ]"
+    recipe = f"FROM {engine.image}\nRUN mkdir /app /save && echo 0 >/app/n && touch /app/code\n"
+    image = engine.build(f"{recipe}RUN chown -R 1234 /app /save\nUSER 1234\nWORKDIR /app")
+    script = (
+        "N=$COVEY_ATTEMPT; mkdir -p d; for f in n /tmp/t ../save/m; do echo $N >>$f; done; echo a >d/$N; [ $N = 2 ]"
+    )
     covey("submit", "--image", image, "--command=sh -c", "--retries=1", "--out=out", "--", script, env=engine.env)
     assert texts(covey.folder / "out") == {
         "work/n": "0\n1\n2\n",

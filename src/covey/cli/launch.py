@@ -170,6 +170,7 @@ def _nodes(text: str) -> tuple[int, int]:
 def _submit(entry: str, options: "LaunchOptions", nodes: tuple[int, int], given: dict[str, Any]) -> None:
     from covey.cli.submit import attend, follow
     from covey.core import runs
+    from covey.core.supervisor import outlive_user_signals
     from covey.elastic.launching.checkpoints import latest_files
     from covey.jobs import venue
     from covey.jobs.elastic import submit_elastic
@@ -188,6 +189,7 @@ def _submit(entry: str, options: "LaunchOptions", nodes: tuple[int, int], given:
         raise UsageError("--detach writes nothing; when the job is done, use `covey pull ID --out DIR`")
     if not (server := given.setdefault("server", None)):
         interrupt_on_signals(once=False)
+    outlive_user_signals()  # until there is a job to pass them on to
     job = submit_elastic(entry, options, nodes, earlier, given)
     with job._connected() as link:
         for line in advice(link, job.id):

@@ -121,8 +121,10 @@ def node(
             )
             Device(folder, owner, conditions, once).run(server, tokens.given(), name, task_socket)
         else:
+            from covey.core.supervisor import outlive_user_signals
             from covey.node.agent import Agent
 
+            outlive_user_signals()
             for problem in owner.collections.problems() if owner.collections else ():
                 say(problem)
             Agent(folder, owner).run(server, tokens.given(), name, task_socket)

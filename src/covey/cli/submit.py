@@ -18,6 +18,7 @@ from covey.core import runs
 from covey.core.errors import UsageError
 from covey.core.keeper import USER_SIGNALS
 from covey.core.pairs import SpeltFloat, guess, split_pairs
+from covey.core.supervisor import outlive_user_signals
 from covey.core.terminal import say
 
 if TYPE_CHECKING:
@@ -104,6 +105,7 @@ def submit(
             raise UsageError("--detach writes nothing; when the job is done, use `covey pull ID --out DIR`")
         if not server:
             interrupt_on_signals(once=False)
+        outlive_user_signals()  # until there is a job to pass them on to
         job = program.submit(**options)
         if detach:
             return print(job.id)

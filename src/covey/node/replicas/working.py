@@ -124,8 +124,9 @@ class WorkingMirror(Mirror):
         while queue:
             parent, inherited, parent_is_ignored = queue.pop()
             try:
-                rules, below = inherited.within(Path(self.path_of(parent))), self._roots.get(parent)
-                for entry in list(os.scandir(self.path_of(parent))):
+                folder, below = Path(self.path_of(parent)), self._roots.get(parent)
+                rules = inherited.within(folder)
+                for entry in list(os.scandir(folder)):
                     if below and entry.name == below.name:
                         continue
                     name, is_folder = self._name_in(parent, entry.name), entry.is_dir(follow_symlinks=False)

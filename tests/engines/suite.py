@@ -48,6 +48,7 @@ SLEEPER = """
 """
 # For an image that holds busybox alone. Its first attempt fails, and its second finds the checkpoint.
 ENTRY = """
+    /busybox mkdir -p ../save && echo $COVEY_ATTEMPT | /busybox tee -a 'a log' >>../save/model
     cd /opt/ml
     test -e checkpoints/saved || { echo once >checkpoints/saved; echo why >output/failure; exit 4; }
     /busybox cat /opt/ml/input/data/data/word /opt/ml/checkpoints/saved >/opt/ml/model/told
@@ -102,10 +103,10 @@ class Site:
         eventually(lambda: not any(node["pledge"] for node in self.cluster.api("GET", "/v1/nodes")))
 
 
-def busybox(folder, image, *entrypoint):
+def busybox(folder, image, *entrypoint, **config):
     with tarfile.open(folder / "busybox.tar", "w") as tar:
         tar.add("/bin/busybox", "busybox")
-    return push(folder, image, [folder / "busybox.tar"], Entrypoint=["/busybox", *entrypoint])
+    return push(folder, image, [folder / "busybox.tar"], Entrypoint=["/busybox", *entrypoint], **config)
 
 
 @contextmanager
@@ -135,7 +136,7 @@ class Suite:
         assert secret["KEY"] not in job.logs()
 
     def test_an_image_runs_with_its_own_entrypoint_and_is_retried_with_its_checkpoint(self, site, tmp_path):
-        image = busybox(tmp_path, f"{site.registry.host}/entry:1", "sh", "-c", ENTRY, "entry")
+        image = busybox(tmp_path, f"{site.registry.host}/entry:1", "sh", "-c", ENTRY, "entry", WorkingDir="/app")
         options = {
             "inputs": {"data": site.covey.folder / "data"},
             "secrets": {"KEY": "a 'key'"},
@@ -144,6 +145,9 @@ class Suite:
         job = site.submit(ContainerJob(image), args=HOSTILE, retries=1, **options)
         job.wait(120)
         assert (tmp_path / "out/model/told").read_text() == "given\nonce\n" + "|".join([*HOSTILE, "a 'key'", ""])
+        work = tmp_path / "out/work"
+        kept = {str(path.relative_to(work)): path.read_text() for path in work.rglob("*") if path.is_file()}
+        assert kept == {"a log": "1\n2\n", "_up/save/model": "1\n2\n"}
         assert "exited with status 4:\nwhy" in site.events(job.id)
 
     def test_a_timeout_a_group_and_a_cancel_each_end_a_job_and_leave_nothing(self, site, tmp_path):

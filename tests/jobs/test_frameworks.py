@@ -95,6 +95,9 @@ def test_a_sagemaker_container_trains_or_says_why_not(stage, tmp_path, rows, pod
     assert learned(container.submit(hyperparameters={"epochs": 60}, inputs=rows, out=tmp_path / "out"))["epochs"] == 60
     with pytest.raises(JobFailed, match=r"status 1:\nTraining failed: asked to fail: yes$"):
         container.submit(hyperparameters={"fail": "yes"}, inputs=rows).wait()
+    hosts = ContainerJob(podman.image, command=["sh", "-c", "echo $SM_CURRENT_HOST >/opt/ml/model/m"], sagemaker=True)
+    hosts.submit(replicas=2, out=tmp_path / "hosts").wait()
+    assert sorted(path.read_text() for path in (tmp_path / "hosts").rglob("m")) == ["algo-1\n", "algo-2\n"]
     with pytest.raises(JobFailed, match="primary could not start: podman could not pull the image 'localhost/none'"):
         ContainerJob("localhost/none").submit().wait()
 

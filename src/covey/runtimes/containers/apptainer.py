@@ -1,19 +1,25 @@
 """Apptainer, which most Slurm sites have. Its containers are plain children, and run as the user who starts them."""
 
 import hashlib
+import os
+import re
 import shutil
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path, PurePosixPath
 from typing import Self
 
 from covey.core.hardware import VISIBLE_DEVICES, Accelerator
 from covey.runtimes import tools
+from covey.runtimes.containers import workdir
 from covey.runtimes.containers.commands import mount_option
 from covey.runtimes.containers.engine import Container, ContainerEngine
 from covey.runtimes.launcher import Launcher
 from covey.runtimes.registry import is_plain_http, trouble_in
 
 _DRIVERS = {Accelerator.NVIDIA: ["--nv"], Accelerator.AMD: ["--rocm"]}
+_USER_NAMESPACES = Path("/proc/sys/user/max_user_namespaces")
 
 
 class Apptainer(ContainerEngine):
@@ -45,10 +51,38 @@ class Apptainer(ContainerEngine):
         output: int | None,
         watch: Callable[[int], None] | None = None,
     ) -> int:
+        start = partial(self._run, container, launcher, secrets, output, watch)
+        if not container.working_files:
+            return start(["--writable-tmpfs", *[f"--pwd={container.directory}"] * bool(container.directory)])
+        directory = self._workdir_of(container.image)
+        # Where Apptainer is setuid, only root may use a folder as an overlay, unless it is in a user namespace.
+        if os.geteuid() and not int(_USER_NAMESPACES.read_text()):
+            os.write(
+                output or 2, f"this node has no user namespaces, so the files of {directory} are not kept\n".encode()
+            )
+            return start(["--writable-tmpfs", f"--pwd={directory}"])
+        with _overlay(container.working_files, directory) as overlay:
+            return start([f"--overlay={overlay}", f"--pwd={directory}", *["--userns"] * bool(os.geteuid())])
+
+    def _workdir_of(self, image: str) -> PurePosixPath:
+        """Apptainer heeds no WORKDIR, but keeps the image's configuration among the JSON objects of its file."""
+        path = str(self._path(image))
+        ids = re.findall(r"^(\d+) .*JSON", tools.ask(self.program, "sif", "list", path), re.MULTILINE)
+        objects = (tools.json_in(tools.ask(self.program, "sif", "dump", id, path)) for id in ids)
+        return PurePosixPath("/", next((one["WorkingDir"] for one in objects if "WorkingDir" in one), ""))
+
+    def _run(
+        self,
+        container: Container,
+        launcher: Launcher,
+        secrets: Mapping[str, str],
+        output: int | None,
+        watch: Callable[[int], None] | None,
+        writing_options: list[str],
+    ) -> int:
         variables = {**container.variables, **{name: secrets[name] for name in container.secrets}}
-        options = ["--cleanenv", "--no-eval", "--no-home", "--no-privs", "--writable-tmpfs"]
+        options = ["--cleanenv", "--no-eval", "--no-home", "--no-privs", *writing_options]
         options += map(mount_option, container.mounts)
-        options += [f"--pwd={container.directory}"] * bool(container.directory)
         if container.accelerator and container.gpus:
             options += _DRIVERS.get(container.accelerator, [])
             variables[VISIBLE_DEVICES[container.accelerator]] = ",".join(container.gpus)
@@ -75,3 +109,32 @@ class Apptainer(ContainerEngine):
 
     def _path(self, image: str) -> Path:
         return self._folder / f"{hashlib.sha256(image.encode()).hexdigest()[:16]}.sif"
+
+
+@contextmanager
+def _overlay(folder: Path, directory: PurePosixPath) -> Iterator[Path]:
+    """Give a folder for all that a container writes. It starts with the files of `folder`, and they go back there."""
+    overlay = folder.absolute().with_name(f"overlay-{os.urandom(4).hex()}")
+    (upper := overlay / "upper").joinpath(directory.relative_to("/")).mkdir(parents=True)
+    for path in _files_in(folder):
+        _move(path, upper / workdir.place_of(str(path.relative_to(folder)), directory).relative_to("/"))
+    shutil.rmtree(folder)
+    folder.mkdir()
+    try:
+        yield overlay
+    finally:
+        for path in _files_in(upper):
+            name = workdir.name_of(PurePosixPath("/", path.relative_to(upper)), directory)
+            if name and not path.name.startswith(".wh."):  # which marks a deleted file
+                _move(path, folder / name)
+        shutil.rmtree(overlay, ignore_errors=True)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return [path for path in paths if path.is_file() and not path.is_symlink()]
+
+
+def _move(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    source.rename(target)

@@ -8,16 +8,20 @@ import os
 import select
 import shlex
 import signal
+import tarfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from covey.core import files
+from covey.core.errors import CoveyError
 from covey.core.supervisor import as_status
 from covey.protocol.states import CHECKPOINTS, MODEL_FOLDER
 from covey.runtimes.containers.commands import share_with_group
 from covey.runtimes.containers.engine import Container, ContainerEngine
+from covey.runtimes.containers.pod_workdir import PodWorkdir
 from covey.runtimes.conventions.layout import FAILURE, move_output
 from covey.runtimes.launcher import Launcher, Stopped
 
@@ -54,6 +58,7 @@ class Emissary(ContainerEngine):
         super().__init__("kubernetes", "")
         modes = {"orders": os.O_RDWR, "signals": os.O_RDWR, "output": os.O_RDWR, "news": os.O_RDONLY}
         self._pipes = {name: os.open(SHARED / name, mode | os.O_NONBLOCK) for name, mode in modes.items()}
+        self._workdir: PodWorkdir | None = None
 
     def fetch(self, image: str, launcher: Launcher, output: int) -> None:
         """The kubelet pulls it. If it cannot, or the container has died, the coordinator sees that and ends the pod."""
@@ -69,29 +74,53 @@ class Emissary(ContainerEngine):
         watch: Callable[[int], None] | None = None,
     ) -> int:
         launcher.check()
+        if container.working_files:
+            self._workdir = self._workdir or PodWorkdir(SHARED, partial(self._run_script, output=output))
+            self._workdir.copy_in(container.working_files)
         self._lay_out(container, secrets)
-        for stale in ("signals", "news"):
-            self._read(stale)
-        os.write(self._pipes["orders"], b"\n")
-        deadline, said, launcher.on_signal = None, None, self._signal
-        while said is None:
-            select.select([self._pipes["news"], self._pipes["output"]], [], [], _LOOK_SECONDS)
-            said = self._read("news")
-            while piece := self._read("output"):
-                os.write(output or 2, piece)
+        deadline, launcher.on_signal = None, self._signal
+
+        def heed_stop() -> None:
+            nonlocal deadline
             try:
                 launcher.check()
             except Stopped:
                 launcher.cut_short = True
                 deadline = self._press(deadline, container.grace)
+
+        status = self._start(output, heed_stop)
         launcher.on_signal = None
         for source, target, _ in container.mounts:
             if target == "/opt/ml/output":
                 move_output(SHARED / "ml/output", source, source)
-        return as_status(int(said)) if said else -signal.SIGKILL  # nothing, if the whole container has been killed
+        try:
+            if self._workdir and container.working_files and self._is_listening():
+                self._workdir.copy_out(container.working_files)
+        except (CoveyError, OSError, tarfile.TarError) as error:
+            os.write(output or 2, f"covey: {error}\n".encode())
+            return status or 1  # its model may be among the files
+        return status
 
     def sweep(self, owner: str) -> None:
         """A pod is never used again."""
+
+    def _run_script(self, script: str, output: int | None) -> int:
+        (SHARED / "start").write_text(f"{script}\n", "utf-8")
+        return self._start(output, lambda: None)
+
+    def _start(self, output: int | None, meanwhile: Callable[[], None]) -> int:
+        """Have the script in the file `start` run, and return its exit status."""
+        for stale in ("signals", "news"):
+            self._read(stale)
+        os.write(self._pipes["orders"], b"\n")
+        said = None
+        while said is None:
+            select.select([self._pipes["news"], self._pipes["output"]], [], [], _LOOK_SECONDS)
+            said = self._read("news")
+            while piece := self._read("output"):
+                os.write(output or 2, piece)
+            meanwhile()
+        return as_status(int(said)) if said else -signal.SIGKILL  # nothing, if the whole container has been killed
 
     def _is_listening(self) -> bool:
         return self._read("news") != b""  # with no writer, a pipe is at its end

@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 
 from covey.core import files
@@ -17,7 +17,7 @@ from covey.protocol import working_names
 from covey.runtimes.tools import cause_in
 
 # Left out, unless the working directory is in one of them.
-_SYSTEM = {
+SYSTEM_FOLDERS = {
     "bin",
     "boot",
     "dev",
@@ -57,25 +57,20 @@ class Workdir:
             subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=sys.stderr) as copy,
             tarfile.open(fileobj=copy.stdin, mode="w|") as archive,
         ):
-            for path in paths:
-                place = place_of(str(path.relative_to(self._folder)), self._path)
-                if not self._path.is_relative_to(place):
-                    archive.add(path, str(place).lstrip("/"), recursive=False, filter=_for_any_user)
+            add(archive, paths, self._folder, self._path)
         if copy.returncode:
             raise OSError(f"the job's earlier files could not be copied to {self._path}")
 
     def copy_out(self) -> None:
         """Make the folder hold what the container has made or changed. Raises `OSError` if the engine cannot."""
         changed = self._changed()
-        for path in self._folder.rglob("*"):
-            if path.is_file() and str(path.relative_to(self._folder)) not in changed:
-                path.unlink()
+        keep_only(changed, self._folder)
         leaves = changed - {str(PurePosixPath(name).parent) for name in changed}
         for top in sorted(set(map(_top_of, leaves))):
             argv = [self._program, "cp", f"{self._container}:{place_of(top, self._path)}", "-"]
             with subprocess.Popen(argv, stdout=subprocess.PIPE) as copy:
                 with tarfile.open(fileobj=copy.stdout, mode="r|") as archive:
-                    self._extract(archive, leaves, top)
+                    extract(archive, self._folder, place_of(top, self._path).parent, self._path, leaves)
                 copy.communicate()
             if copy.returncode:
                 raise OSError(f"{place_of(top, self._path)} could not be copied")
@@ -84,28 +79,6 @@ class Workdir:
         """The files and folders that differ from the image's, by their names in the node's folder."""
         lines = [line for line in self._ask("diff", self._container).splitlines() if line.startswith(("A ", "C "))]
         return {name for line in lines if (name := name_of(PurePosixPath(line[2:]), self._path))}
-
-    def _extract(self, archive: tarfile.TarFile, names: Collection[str], top: str) -> None:
-        """Only regular files are made, so that no name can lead out of the folder."""
-        draft = self._folder.with_suffix(".draft")
-        for member in archive:
-            name, linked = (str(PurePosixPath(top, one.partition("/")[2])) for one in (member.name, member.linkname))
-            if name not in names:
-                continue
-            target, twin = self._folder / name, member.islnk() and linked in names
-            if source := archive.extractfile(member) if member.isfile() else None:
-                with draft.open("wb") as sink:
-                    shutil.copyfileobj(source, sink, 1 << 20)
-                draft.chmod(0o755 if member.mode & 0o100 else 0o644)
-                os.utime(draft, (member.mtime, member.mtime))
-            elif twin and (self._folder / linked).is_file():
-                shutil.copy2(self._folder / linked, draft)
-            else:
-                continue
-            target.parent.mkdir(parents=True, exist_ok=True)
-            if target.is_dir():
-                shutil.rmtree(target)
-            draft.replace(target)
 
     def _ask(self, *arguments: str) -> str:
         done = subprocess.run(
@@ -123,7 +96,7 @@ def name_of(path: PurePosixPath, workdir: PurePosixPath) -> str | None:
         return None
     common = PurePosixPath(os.path.commonpath([path, workdir]))
     parts = path.relative_to(common).parts
-    is_systems = str(common) in ("/usr", "/var") or (str(common) == "/" and parts[0] in _SYSTEM)
+    is_systems = str(common) in ("/usr", "/var") or (str(common) == "/" and parts[0] in SYSTEM_FOLDERS)
     is_installed = common != workdir and (parts[0].startswith(".") or not _INSTALLED.isdisjoint(parts))
     name = working_names.name_of(os.path.relpath(path, workdir))
     return name if files.stays_inside(name) and not (is_systems or is_installed or parts[0] in _NOT_COPIED) else None
@@ -132,6 +105,48 @@ def name_of(path: PurePosixPath, workdir: PurePosixPath) -> str | None:
 def place_of(name: str, workdir: PurePosixPath) -> PurePosixPath:
     """The reverse of `name_of`."""
     return PurePosixPath(os.path.normpath(workdir / working_names.path_of(name)))
+
+
+def add(archive: tarfile.TarFile, paths: Iterable[Path], folder: Path, workdir: PurePosixPath) -> None:
+    """Add these of the node's folder to an archive that is to be unpacked in a container's root."""
+    for path in paths:
+        place = place_of(str(path.relative_to(folder)), workdir)
+        if not workdir.is_relative_to(place):
+            archive.add(path, str(place).lstrip("/"), recursive=False, filter=_for_any_user)
+
+
+def keep_only(names: Collection[str], folder: Path) -> None:
+    """Delete the other files of the node's folder, as the container has."""
+    for path in folder.rglob("*"):
+        if path.is_file() and str(path.relative_to(folder)) not in names:
+            path.unlink()
+
+
+def extract(
+    archive: tarfile.TarFile, folder: Path, root: PurePosixPath, workdir: PurePosixPath, names: Collection[str]
+) -> None:
+    """Put those of `names` in the node's folder that an archive of the container's folder `root` has.
+
+    Only regular files are made, so that no name can lead out of the folder.
+    """
+    draft = folder.with_suffix(".draft")
+    for member in archive:
+        name, linked = (name_of(root / one, workdir) for one in (member.name, member.linkname))
+        if not name or name not in names:
+            continue
+        if source := archive.extractfile(member) if member.isfile() else None:
+            with draft.open("wb") as sink:
+                shutil.copyfileobj(source, sink, 1 << 20)
+            draft.chmod(0o755 if member.mode & 0o100 else 0o644)
+            os.utime(draft, (member.mtime, member.mtime))
+        elif member.islnk() and linked and linked in names and (folder / linked).is_file():
+            shutil.copy2(folder / linked, draft)
+        else:
+            continue
+        (target := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if target.is_dir():
+            shutil.rmtree(target)
+        draft.replace(target)
 
 
 def _top_of(name: str) -> str:

@@ -89,6 +89,12 @@ def with_checksum(chunks: Iterable[Buffer]) -> Iterator[Buffer]:
     yield _CHECKSUM_MARK + crc.to_bytes(4, "little")
 
 
+def checksum_of(chunks: Iterable[Buffer]) -> int:
+    """The CRC-32 of the chunks, for keeping apart from them."""
+    (trailer,) = deque(with_checksum(chunks), maxlen=1)
+    return int.from_bytes(trailer[len(_CHECKSUM_MARK) :], "little")
+
+
 def verified(stored: Buffer, name: object, *, may_lack: bool = False) -> memoryview:
     """What was given to `with_checksum`, without a copy. Raises `Damaged`, with `name`, if it has changed since.
 

@@ -47,6 +47,7 @@ class RunFolder:
         self.is_forced = False  # the user has said to go on, whatever has changed
         self.before_commit: Callable[[], None] = lambda: None
         self._are_metrics_rewritten = False
+        self._model_checksums: dict[tuple[int, int, int], int] = {}  # by the file's inode, size and time of change
 
     def rewrite_metrics(self) -> None:
         """The journal has the truth: a crash may have cut the file short."""
@@ -66,10 +67,8 @@ class RunFolder:
 
     def saved_model(self) -> SavedModel | None:
         """The record of model.safetensors, if that is still the file that was written after the last commit."""
-        record = self.journal.recall(SAVED_MODEL)
-        saved, path = record and SavedModel(*record), self.path / MODEL
-        is_current = saved and saved.commit == self.journal.last_commit() and path.is_file()
-        return saved if is_current and files.crc32(path) == saved.checksum else None
+        saved = self._recorded_model()
+        return saved if saved and saved.commit == self.journal.last_commit() and self._is_there(saved) else None
 
     def has_model_of_last_commit(self) -> bool:
         """Whether a run that stops now has no newer model to write than the one that is there."""
@@ -89,11 +88,12 @@ class RunFolder:
     def save_model(self, model: Arrays, *, is_result: bool = False, interim: bool = False) -> None:
         """Write model.safetensors. Another model that is there already moves to `replaced/`.
 
-        Only an `interim` model gives way to the next one unkept, so that a run may be stopped any number of times.
+        Only an `interim` model gives way to the next one unkept, so that a run may be stopped any number of times,
+        and only if the file is still the one that we wrote.
         """
-        path, record = self.path / MODEL, self.journal.recall(SAVED_MODEL)
-        gives_way = interim and record and SavedModel(*record).is_interim
+        path, saved = self.path / MODEL, self._recorded_model()
         with writing(self.path):
+            gives_way = interim and saved and saved.is_interim and self._is_there(saved)
             with files.replacing(path) as draft:
                 _write_model(model, draft, path)
                 draft.chmod((self.path / METRICS).stat().st_mode)  # safetensors ignores the umask
@@ -105,8 +105,23 @@ class RunFolder:
         """Read model.safetensors."""
         return safetensors.numpy.load_file(self.path / MODEL)
 
+    def _recorded_model(self) -> SavedModel | None:
+        record = self.journal.recall(SAVED_MODEL)
+        return SavedModel(*record) if record else None
+
+    def _is_there(self, saved: SavedModel) -> bool:
+        return (self.path / MODEL).is_file() and self._model_checksum() == saved.checksum
+
+    def _model_checksum(self) -> int:
+        """The file is read only once for as long as it stays the same."""
+        status = (self.path / MODEL).stat()
+        version = status.st_ino, status.st_size, status.st_ctime_ns
+        if version not in self._model_checksums:
+            self._model_checksums = {version: files.crc32(self.path / MODEL)}
+        return self._model_checksums[version]
+
     def _record_model(self, is_result: bool, is_interim: bool) -> None:
-        saved = SavedModel(self.journal.last_commit(), files.crc32(self.path / MODEL), is_result, is_interim)
+        saved = SavedModel(self.journal.last_commit(), self._model_checksum(), is_result, is_interim)
         self.journal.record(SAVED_MODEL, saved)
 
     def _keep_replaced(self, path: Path) -> None:

@@ -223,16 +223,16 @@ class Journal:
         with files.overwriting(self._states_path(loop, round), durable=True) as fd:
             files.trim(fd, files.write_chunks(fd, chunks))
             linux.start_writeback(fd)
-            return _checksum(chunks)  # while the disk works
+            return files.checksum_of(chunks)  # while the disk works
 
     def is_staged_as(self, checkpoint: Checkpoint, states: Value) -> bool:
         """Whether these are the states that were committed."""
-        return _checksum(codec.encode(states)) == checkpoint.checksum
+        return files.checksum_of(codec.encode(states)) == checkpoint.checksum
 
     def states(self, checkpoint: Checkpoint) -> Value:
         path = self._states_path(checkpoint.loop, checkpoint.round)
         data = np.fromfile(path, np.uint8).data if path.exists() else None
-        if data is None or _checksum([data]) != checkpoint.checksum:
+        if data is None or files.checksum_of([data]) != checkpoint.checksum:
             raise damaged(path)
         return codec.decode(data)
 
@@ -322,10 +322,3 @@ def load_checked(path: Path) -> Value:
         return codec.decode(files.verified(np.fromfile(path, np.uint8).data, path, may_lack=True))
     except (FileNotFoundError, Damaged, codec.Undecodable):
         raise damaged(path) from None
-
-
-def _checksum(chunks: Sequence[files.Buffer]) -> int:
-    checksum = 0
-    for chunk in chunks:
-        checksum = zlib.crc32(chunk, checksum)
-    return checksum

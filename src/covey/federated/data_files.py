@@ -1,21 +1,23 @@
 """The files and folders that a run's settings and sites name. If one has changed, so has the run.
 
-A setting may just as well name something that the run writes, such as a log or a cache. Those show themselves by
-changing or appearing while the run is going, and are not compared from then on. If a folder only gains files, as from
-a cache beside the data, those that it began with still are.
+A setting may just as well name something that the run writes, such as a log or a cache. A file that appears while the
+run is going, or that the run itself changes, is not compared from then on. All the others that it began with still are.
 """
 
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 
+from covey.core import files
+from covey.federated.file_use import FileUse
 from covey.federated.journal import Journal
 from covey.protocol import data_listing
 from covey.protocol.data_listing import PAUSE_FACTOR, Listing, listed, named_by
 
 DATA_FILES = "data files"  # their key in the journal
-FIRST_FILES = "first data files"  # the key of the files that each name began with, if the run has added others
+FIRST_FILES = "first data files"  # the key of the data that each name began with, if the run has written files there
 _MOST_CHARACTERS = 4096
 
 
@@ -33,10 +35,17 @@ class DataFiles:
         self._recorded: dict[str, str | None] = recorded or {}  # None for what the run writes
         if self._is_recorded and journal.checkpoints() and not is_forced:  # the rounds began without these
             self._listings = {name: listing for name, listing in self._listings.items() if name in self._recorded}
-        self._digests: dict[str, str | None] = {
-            name: data_listing.digest(listing) for name, listing in self._listings.items() if self._is_input(name)
-        }
+        self._listings = {name: listing for name, listing in self._listings.items() if self._is_input(name)}
+        self._checksum = cache(files.crc32)  # of each file as it was at the start
+        self._digests = {name: self._digest(listing) for name, listing in self._listings.items()}
+        paths = {path for listing in self._listings.values() for path, _, _ in listing}
+        self._use = FileUse(paths) if paths else None
         self._due = 0.0
+
+    def close(self) -> None:
+        """Stop looking out for the run's own writes."""
+        if self._use:
+            self._use.close()
 
     def changed(self) -> list[str]:
         """The names whose content is not what the committed rounds began with."""
@@ -50,20 +59,27 @@ class DataFiles:
             self._is_recorded = True
 
     def drop_outputs(self, *, at_once: bool = False) -> None:
-        """Stop comparing what has changed since the start. Call it before each commit, and at the end."""
+        """Stop comparing what the run has written. Call it before each commit, and at the end."""
         began = time.monotonic()
-        if not self._digests or (began < self._due and not at_once):
+        if not self._use or (began < self._due and not at_once):
             return
         for name in list(self._digests):
             first, now = self._listings[name], self._list(name)
-            if not set(first) <= set(now):
-                self._digests[name] = None
-            elif first != now:
+            changed = [path for path, _, _ in set(first) - set(now)]
+            outputs = self._use.outputs(changed) if changed else set()
+            if outputs:
+                self._listings[name] = first = [entry for entry in first if entry[0] not in outputs]
+                self._digests[name] = self._digest(first)
+            has_gained = not {path for path, _, _ in now} <= {path for path, _, _ in first}
+            if first and (outputs or has_gained):
                 self._first_files[name] = [str(path) for path, _, _ in first]
                 self._journal.record(FIRST_FILES, self._first_files)
         self.record()
         self._digests = {name: digest for name, digest in self._digests.items() if digest}
         self._due = began + (time.monotonic() - began) * PAUSE_FACTOR
+
+    def _digest(self, listing: Listing) -> str | None:
+        return data_listing.digest(listing, self._checksum) if listing else None
 
     def _is_input(self, name: str) -> bool:
         return self._recorded.get(name, "") is not None

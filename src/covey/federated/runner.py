@@ -5,7 +5,7 @@ import logging
 import shutil
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,7 +59,7 @@ def open_run(
     `force` is the user's word to go on whatever has changed. `restart` is for a job that resumes by itself: its code
     and settings are known to be the same, though a default such as the time of day may look different.
     """
-    with claim(out, resume) as folder:
+    with claim(out, resume) as folder, ExitStack() as stack:
         journal = folder.journal
         if journal.was_migrated:
             with writing(folder.path):
@@ -70,6 +70,7 @@ def open_run(
             key: journal.recall(key) for key in ("identity", EARLIER_IDENTITIES, DATA_FILES, FORCED, SAVED_MODEL)
         }
         data = DataFiles(journal, [identity["settings"], *site_configs], is_forced=force)
+        stack.callback(data.close)
         with writing(folder.path):
             if old is None:
                 journal.record("grouping", GROUPING)

@@ -6,7 +6,7 @@ import os
 import re
 import stat
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -52,7 +52,7 @@ def walk(top: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
 
 
-def digest(listing: Listing) -> str:
+def digest(listing: Listing, checksum: Callable[[Path], int] = files.crc32) -> str:
     """It has the files' own names but not their folders', so that a run can move together with its data."""
     is_read = sum(size for _, size, _ in listing) <= _MOST_BYTES
     crc = 0
@@ -60,7 +60,7 @@ def digest(listing: Listing) -> str:
         crc = zlib.crc32(repr((path.name, size, is_read or changed // 10**9)).encode(), crc)
         if is_read:
             with suppress(OSError):
-                crc = files.crc32(path, crc)
+                crc = zlib.crc32(checksum(path).to_bytes(4), crc)
     return f"{crc:08x}"
 
 

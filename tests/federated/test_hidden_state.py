@@ -14,6 +14,7 @@ from covey.core.errors import UsageError
 from covey.federated import Collect, FedAvg, FedBuff, Result, RoundFailed
 from covey.federated.hidden_state import bytecode
 from covey.federated.hidden_state.fingerprints import fingerprint
+from covey.federated.hidden_state.guard import HiddenStateGuard
 from covey.federated.hidden_state.watch import VariableWatch
 from tests.federated import stored_finished_app
 from tests.federated.apps import run_server
@@ -345,7 +346,151 @@ def scores_that_are_only_printed(run, train):
     return state.model
 
 
+def seeded_global_generators(run, train):
+    random.seed(1)
+    np.random.seed(2)
+    state = run.state(model=zeros())
+    for round in run.rounds(ROUNDS):
+        state.model = run.gather(train.bind(state.model), clients=random.sample(range(4), 2)).value
+        if round % 3 == 0:
+            state.model = {"w": state.model["w"] + np.random.normal(size=3)}
+        crash_point(run, round)
+    model = {"w": state.model["w"] + random.gauss()}
+    for _ in run.rounds(2):
+        model = run.gather(train.bind({"w": model["w"] + np.random.normal()})).value
+    return model
+
+
+def flag_for_a_message(run, train):
+    state, printed, step, began = run.state(model=zeros()), False, 0, None
+    for round in run.rounds(ROUNDS):
+        if began is None:
+            began = time.time()
+        state.model = run.gather(train.bind(state.model)).value
+        if not printed:
+            print("the shape is", state.model["w"].shape)
+            printed = True
+        step += 1  # noqa: SIM113
+        if step % 2 == 0:
+            print(f"step {step} after {time.time() - began} s")
+        crash_point(run, round)
+    return state.model
+
+
+def flag_for_a_first_step(run, train):
+    state, is_first, done = run.state(model=zeros()), True, {"scaling": False}
+    for round in run.rounds(ROUNDS):
+        state.model = run.gather(train.bind(state.model)).value
+        if is_first:
+            state.model, is_first = {"w": state.model["w"] * 2}, False
+        if not done["scaling"]:
+            run.log(scale=state.model["w"].max())
+            done["scaling"] = True
+        crash_point(run, round)
+    return state.model
+
+
+class Scorer:
+    def __init__(self):
+        self.rows = None
+
+    def score(self, model):
+        if self.rows is None:
+            self.rows = np.arange(3.0)
+        return self.rows @ model["w"]
+
+
+def data_built_on_demand(run, train):
+    state, rows, labels, scorer = run.state(model=zeros()), None, None, Scorer()
+    for round in run.rounds(ROUNDS):
+        state.model = run.gather(train.bind(state.model)).value
+        if labels is None:
+            labels = ["a", "b", "c"]
+        if round % 3 == 0:
+            if rows is None:
+                rows = np.arange(3.0) + 1
+            run.log(**{labels[0]: rows @ state.model["w"], labels[1]: scorer.score(state.model)})
+        crash_point(run, round)
+    return state.model
+
+
+def counter_with_a_period(run, train):
+    state, step = run.state(model=zeros()), 0
+    for round in run.rounds(ROUNDS):
+        state.model = run.gather(train.bind(state.model)).value
+        crash_point(run, round)
+        step += 1  # noqa: SIM113
+        if step % 5 == 0:
+            state.model = {"w": state.model["w"] / 2}
+    return state.model
+
+
+def counter_for_a_helper(run, train):
+    def rate_at(count):
+        return 1 if count < 5 else 0.1
+
+    state, step = run.state(model=zeros()), 0
+    for round in run.rounds(ROUNDS):
+        step = step + 1
+        rate = rate_at(step)
+        state.model = {"w": rate * run.gather(train.bind(state.model)).value["w"]}
+        crash_point(run, round)
+    return state.model
+
+
+class Halver:
+    def __init__(self):
+        self.calls = 0
+
+    def step(self, model):
+        self.calls += 1
+        return model if self.calls % 5 else {"w": model["w"] / 2}
+
+
+def counter_in_an_object(run, train):
+    state, halver = run.state(model=zeros()), Halver()
+    for round in run.rounds(ROUNDS):
+        state.model = halver.step(run.gather(train.bind(state.model)).value)
+        crash_point(run, round)
+    return state.model
+
+
+def rng_now_and_then(run, train):
+    state, rng = run.state(model=zeros()), np.random.default_rng(0)
+    for round in run.rounds(ROUNDS):
+        state.model = run.gather(train.bind(state.model)).value
+        if round % 2 == 0:
+            state.model = {"w": state.model["w"] + rng.normal()}
+        crash_point(run, round)
+    return state.model
+
+
+def copy_now_and_then(run, train):
+    state, best = run.state(model=zeros()), np.zeros(3)
+    for round in run.rounds(ROUNDS):
+        state.model = run.gather(train.bind(state.model)).value
+        if round == 2:
+            best[:] = state.model["w"]
+        crash_point(run, round)
+    return {"w": best}
+
+
+def flag_for_a_file(run, train):
+    state, is_kept = run.state(model=zeros()), False
+    for round in run.rounds(ROUNDS):
+        state.model = run.gather(train.bind(state.model)).value
+        if not is_kept:
+            np.save(run.out / "first.npy", state.model["w"])
+            is_kept = True
+        crash_point(run, round)
+    return state.model
+
+
 RESTORED = [
+    seeded_global_generators,
+    flag_for_a_message,
+    flag_for_a_first_step,
+    data_built_on_demand,
     results_in_comprehensions,
     scores_that_are_only_printed,
     model_outside,
@@ -356,6 +501,12 @@ RESTORED = [
     harmless_variables,
 ]
 REFUSED = {
+    counter_with_a_period: "step",
+    counter_for_a_helper: "step",
+    counter_in_an_object: "halver",
+    rng_now_and_then: "rng",
+    copy_now_and_then: "best",
+    flag_for_a_file: "is_kept",
     momentum_after_a_warm_up: "momentum",
     momentum_in_a_comprehension: "momentum",
     stopper_outside: "stopper",
@@ -590,6 +741,84 @@ def test_a_torch_model_that_scores_now_and_then_never_stands_in_the_way(
 
 
 @pytest.mark.services
+@pytest.mark.parametrize("use", ["best", "best in a callback", "lookahead"])
+def test_a_second_torch_model_that_copies_the_state_now_and_then_is_hidden_state(tmp_path, use):
+    import torch
+
+    from covey.federated import get_weights, set_weights
+
+    def start():
+        torch.manual_seed(0)
+        return torch.nn.Linear(3, 2)
+
+    def best(run, train):
+        second = start()
+        state = run.state(model=get_weights(second))
+        for round in run.rounds(ROUNDS):
+            state.model = run.gather(train.bind(state.model)).value
+            if round == 2:
+                second.load_state_dict({name: torch.from_numpy(array) for name, array in state.model.items()})
+            crash_point(run, round)
+        return get_weights(second)
+
+    def best_in_a_callback(run, train):
+        def keep(round, model, metrics):
+            if round == 2:
+                set_weights(second, model)
+            crash_point(run, round)
+
+        second = start()
+        FedAvg().fit(run, train, get_weights(second), rounds=ROUNDS, on_round=keep)
+        return get_weights(second)
+
+    def lookahead(run, train):
+        second = start()
+        state = run.state(model=get_weights(second))
+        for round in run.rounds(ROUNDS):
+            state.model = run.gather(train.bind(state.model)).value
+            if round % 2 == 0:
+                set_weights(second, {name: (old + state.model[name]) / 2 for name, old in get_weights(second).items()})
+                state.model = get_weights(second)
+            crash_point(run, round)
+        return state.model
+
+    server = {"best": best, "best in a callback": best_in_a_callback, "lookahead": lookahead}[use]
+    with pytest.raises(UsageError, match="have changed second"):
+        resumed(server, crashed(server, tmp_path))
+
+
+@pytest.mark.services
+def test_torchs_global_generator_and_a_loader_that_is_built_on_demand_come_back(tmp_path):
+    import torch
+    from torch.utils.data import DataLoader, TensorDataset
+
+    from covey.federated import get_weights, set_weights
+
+    def score(net, weights, loader):
+        net.eval()
+        net.load_state_dict({name: torch.tensor(weights[name]) for name in net.state_dict()})
+        return [net(rows).sum().item() for (rows,) in loader]
+
+    def server(run, train):
+        torch.manual_seed(0)
+        net, loader = torch.nn.Linear(3, 2), None
+        state = run.state(model=get_weights(net))
+        for round in run.rounds(ROUNDS):
+            mean = run.gather(train.bind(state.model)).value
+            state.model = {name: array + torch.randn(array.shape).numpy() for name, array in mean.items()}
+            if round % 2 == 0:
+                if loader is None:
+                    loader = DataLoader(TensorDataset(torch.arange(12.0).reshape(4, 3)), shuffle=True)
+                run.log(scores=score(net, state.model, loader))
+            crash_point(run, round)
+        set_weights(net, state.model)
+        return get_weights(net)
+
+    found, expected = resumed(server, crashed(server, tmp_path)), run_server(server, train, out=tmp_path / "whole")
+    assert (repr(found.model), found.metrics) == (repr(expected.model), expected.metrics)
+
+
+@pytest.mark.services
 def test_a_torch_schedule_is_hidden_state(tmp_path):
     import torch
 
@@ -655,6 +884,32 @@ def test_a_fingerprint_is_taken_of_anything_and_uses_nothing_up():
     numbers = iter(range(3))
     fingerprint([Hostile(), numbers, itertools.count(), np.array(["a"]), 10**5000, np.full(2, 1e300), [[]] * 10**6])
     assert list(numbers) == [0, 1, 2]
+
+
+def crashed_unwatched(server, folder, monkeypatch):
+    """Leaves a journal with no note of the app's variables, as format 2 does."""
+    with monkeypatch.context() as patch:
+        patch.setattr(HiddenStateGuard, "end_round", lambda self, round, changes: None)
+        return crashed(server, folder)
+
+
+@pytest.mark.parametrize(
+    "server", [model_outside, model_outside_a_loop_that_is_left, momentum_outside, rate_outside, optimizer_outside]
+)
+def test_a_run_that_was_not_watched_is_refused_before_it_commits(tmp_path, monkeypatch, server):
+    out = crashed_unwatched(server, tmp_path, monkeypatch)
+    metrics = (out / "metrics.jsonl").read_text()
+    for _ in range(2):
+        with pytest.raises(UsageError, match=f"have changed {REFUSED.get(server, 'model')}, and"):
+            resumed(server, out)
+    assert (out / "metrics.jsonl").read_text() == metrics
+    assert resumed(server, out, force=True).metrics[-1]["round"] == ROUNDS
+
+
+@pytest.mark.parametrize("server", [harmless_variables, flag_for_a_message, data_built_on_demand])
+def test_a_run_that_was_not_watched_resumes_if_it_has_lost_nothing(tmp_path, monkeypatch, server):
+    found = resumed(server, crashed_unwatched(server, tmp_path, monkeypatch))
+    assert repr(found.model) == repr(run_server(server, train, out=tmp_path / "whole").model)
 
 
 def test_a_finished_run_of_format_2_keeps_its_model_though_it_has_no_record(tmp_path):

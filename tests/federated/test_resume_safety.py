@@ -4,10 +4,12 @@ import os
 import random
 import shutil
 import signal
+import subprocess
+from contextlib import suppress
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from covey.core.errors import Damaged, UsageError
 from covey.core.files import DiskError
@@ -99,6 +101,50 @@ def test_data_beside_a_cache_that_the_run_makes_is_still_compared(tmp_path, tabl
         run("out", rounds=4, **options)
     run("out", rounds=4, force=True, **options)
     assert len(run("out", rounds=5, **options).metrics) == 5
+
+
+def run_with_files(during_round, **settings):
+    """Reads the table once, and calls `during_round` with the number of each round."""
+    watching = App()
+    task = watching.task(add_one)
+
+    @watching.server
+    def main(run, rounds: int = 2, data: str = "tables"):
+        state = run.state(total=np.loadtxt("tables/north.csv", skiprows=1, ndmin=1))
+        for round in run.rounds(rounds):
+            state.total = run.gather(task.bind(state.total)).value
+            during_round(round)
+
+    return watching.run(clients=2, workers=0, out="out", resume=True, settings=settings)
+
+
+@pytest.mark.parametrize("data", ["tables", "tables/north.csv"])
+@pytest.mark.parametrize("edit", ["echo 90 >> tables/north.csv", "sed -i s/80/81/ tables/north.csv"])
+def test_data_that_is_edited_while_the_run_goes_on_is_changed_data(table, data, edit):
+    def during_round(round):
+        (table.parent / "notes").write_text(f"round {round}")
+        if round == 1:
+            subprocess.run(["sh", "-c", edit], check=True)
+
+    (table.parent / "notes").write_text("of an earlier run")
+    run_with_files(during_round, data=data)
+    with pytest.raises(UsageError, match="the data has changed: tables"):
+        run_with_files(during_round, data=data, rounds=3)
+
+
+def test_files_that_the_run_overwrites_beside_its_data_are_its_output_and_the_data_is_still_compared(table):
+    def during_round(round):
+        cache.write_text(cache.read_text() + ".")
+        save_file({"w": np.full(round, 1.0)}, checkpoint)  # Python does not see this write
+
+    cache, checkpoint = table.with_name("cache"), table.with_name("checkpoint")
+    for path in (cache, checkpoint):
+        path.write_text("of an earlier run")
+    run_with_files(during_round)
+    assert len(run_with_files(during_round, rounds=3).metrics) == 3
+    table.write_text("weight\n81\n")
+    with pytest.raises(UsageError, match="the data has changed: tables"):
+        run_with_files(during_round, rounds=4)
 
 
 def test_fewer_rounds_than_are_committed_cannot_be_forced(tmp_path):
@@ -211,3 +257,48 @@ def test_a_journal_that_has_lost_a_file_is_no_new_start(tmp_path, harm):
     with pytest.raises(Damaged, match="is missing or damaged"):
         run(tmp_path, private=True, rounds=3)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("earlier_rounds", [0, 2])
+def test_a_caught_interrupt_in_a_loops_first_round_saves_no_half_round(tmp_path, earlier_rounds):
+    def server(run, task):
+        state = run.state(body=np.zeros(1), neck=np.zeros(1), head=np.zeros(1))
+        for _ in run.rounds(earlier_rounds) if earlier_rounds else ():
+            state.body = state.body + 1
+        state.head += 7
+        with suppress(KeyboardInterrupt):
+            for _ in run.rounds(2):
+                state.body = state.neck = run.gather(task.bind(state.body)).value
+                state.head += 1
+                state.extra = np.ones(1)
+                if not (run.out / "interrupted").exists():
+                    (run.out / "interrupted").touch()
+                    signal.raise_signal(signal.SIGINT)
+        return vars(state)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        stopped = run_server(server, add_one, out=tmp_path).model
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert stopped == load_file(tmp_path / "model.safetensors") == {"body": earlier_rounds, "neck": 0, "head": 7}
+    assert run_server(server, add_one, out=tmp_path, resume=True).model["body"] == earlier_rounds + 2
+
+
+def test_a_stopped_runs_model_gives_way_to_the_next_only_if_nobody_has_changed_it(tmp_path):
+    def stop_in(last):
+        (tmp_path / "last").write_text(str(last))
+        with pytest.raises(ZeroDivisionError):
+            run_server(server, add_one, out=tmp_path / "out", resume=True)
+
+    def server(run, task):
+        state = run.state(model={"w": np.zeros(1)})
+        for round in run.rounds(9):
+            state.model = {"w": state.model["w"] + 1 / (int((tmp_path / "last").read_text()) - round)}
+
+    stop_in(2)
+    stop_in(3)
+    assert not (tmp_path / "out/replaced").exists()
+    (tmp_path / "out/model.safetensors").write_bytes(b"tuned by hand")
+    stop_in(4)
+    assert (tmp_path / "out/replaced/model-1.safetensors").read_bytes() == b"tuned by hand"

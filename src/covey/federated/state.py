@@ -59,6 +59,15 @@ class States:
             attributes |= {n: _restored(attributes.get(n), v, (number, n), stayed or ()) for n, v in saved.items()}
         self._stayed = {where: thing for where, thing in self._mutables() if stayed is None or where in stayed}
 
+    def roll_back(self, snapshot: Value) -> None:
+        """Undo what a part of a round has done since this snapshot."""
+        for attributes, saved in zip(self._attributes, snapshot["states"], strict=False):
+            for name in attributes.keys() - saved.keys():
+                del attributes[name]
+        # An object that the round has put in the place of another may be in use elsewhere too.
+        stayed = {where for where, thing in self._mutables() if self._stayed.get(where) is thing}
+        self.begin_loop(snapshot | {"stayed": [where for where in snapshot["stayed"] if tuple(where) in stayed]})
+
     def snapshot(self) -> Value:
         # Checked again, since lists and dicts may have been changed in place.
         states = [{name: _storable(name, value) for name, value in state.items()} for state in self._attributes]

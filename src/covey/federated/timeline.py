@@ -113,7 +113,8 @@ class Timeline:
         self.loop += 1
         self._site, self._total = site, total
         checkpoint = self._fast_forward(total)
-        self.guard = guard = HiddenStateGuard(self._folder, self._states, self.loop)
+        committed = checkpoint.round if checkpoint else 0
+        self.guard = guard = HiddenStateGuard(self._folder, self._states, self.loop, committed)
         if checkpoint:
             yield from self._replay(guard, checkpoint)
         if self.interrupted:
@@ -124,7 +125,7 @@ class Timeline:
         for round in range(done + 1, total + 1):
             if not may_play(self.loop, round):
                 return
-            guard.begin_round()
+            guard.begin_round(round)
             loop, self.round = self.loop, round
             try:
                 yield self.round
@@ -238,8 +239,7 @@ class Timeline:
 
     def _replay(self, guard: HiddenStateGuard, checkpoint: Checkpoint) -> Generator[int, None, None]:
         """Play the last committed round again, if the app has kept variables outside the state. Nothing commits."""
-        is_last = self.loop == max(self._checkpoints) and (checkpoint.left_early or checkpoint.round == self._total)
-        state_before = guard.begin_replay(checkpoint, is_last)
+        state_before = guard.begin_replay(checkpoint, self._total)
         if state_before is None:
             return
         self._states.begin_loop(state_before)
@@ -285,7 +285,9 @@ class Timeline:
         """Give up the round under way, and put the state back as the last whole round left it."""
         self._changes, self.metrics, self.round = Changes(), {}, 0
         if checkpoint := self._checkpoints.get(self.loop):
-            self._states.begin_loop(self._journal.states(checkpoint))
+            self._states.roll_back(self._journal.states(checkpoint))
+        elif self.guard and (before := self.guard.state_before_round()):
+            self._states.roll_back(before)
 
     def _leave(self) -> None:
         # Staged now, before the code after the loop can change the state: a resume runs that code again.

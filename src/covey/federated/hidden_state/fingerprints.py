@@ -55,6 +55,7 @@ class Fingerprint:
     length: int = 0  # of all its lists and dicts together
     arrays: dict[int, int] = field(default_factory=dict)  # the size of each, by a digest that leaves out its dtype
     has_generator: bool = False
+    without_flags: int = 0  # the digest of all but True and False
 
     @property
     def is_empty(self) -> bool:
@@ -62,7 +63,10 @@ class Fingerprint:
         return self == Fingerprint()
 
     def add(self, text: object) -> None:
-        self.digest = zlib.crc32(ascii(text).encode(), self.digest or 1)
+        encoded = ascii(text).encode()
+        self.digest = zlib.crc32(encoded, self.digest or 1)
+        if not isinstance(text, bool | np.bool_):
+            self.without_flags = zlib.crc32(encoded, self.without_flags or 1)
 
 
 def fingerprint(thing: object) -> Fingerprint:
@@ -95,6 +99,11 @@ def fingerprint(thing: object) -> Fingerprint:
     return found
 
 
+def _is_global_generator(thing: object) -> bool:
+    """Whether this is the generator behind the functions of `random` or `np.random`, which a resume restores."""
+    return thing is random.random.__self__ or thing is np.random.random.__self__  # type: ignore[attr-defined]
+
+
 def is_users(filename: str | None) -> bool:
     """Whether this file is the app's own, and neither Covey's nor a library's."""
     return not (filename and (is_ours(filename) or filename.startswith(_INSTALLED)))
@@ -120,7 +129,7 @@ def _members(thing: Any) -> tuple[list[object], bool]:
     if issubclass(kind, _SEQUENCES):
         return list(itertools.islice(thing, _MOST_PARTS)), True
     if kind is MethodType:
-        return [thing.__self__], True
+        return [] if _is_global_generator(thing.__self__) else [thing.__self__], True
     if kind is partial:
         return [thing.func, thing.args, thing.keywords], True
     if kind is itertools.count:
@@ -188,4 +197,6 @@ def _generator_state(thing: Any) -> object:
         return thing.bit_generator.state
     if issubclass(kind, np.random.RandomState):
         return hash(tuple(thing.get_state()[1].tolist())), thing.get_state()[2]
+    if kind.__name__ == "Generator" and kind.__module__ == "torch._C":
+        return zlib.crc32(thing.get_state().numpy())
     return hash(thing.getstate()[1]) if kind is random.Random else None

@@ -10,6 +10,7 @@ from covey.core.errors import sample
 from covey.core.values import Value
 from covey.federated.folder import ResumeRefused, RunFolder, writing
 from covey.federated.hidden_state import recording, verdict
+from covey.federated.hidden_state.generators import GlobalGenerators
 from covey.federated.hidden_state.recording import RoundRecording, RoundReplay
 from covey.federated.hidden_state.verdict import Replay, VariableChange, VariableKind
 from covey.federated.hidden_state.watch import VariableWatch
@@ -22,7 +23,7 @@ logger = logging.getLogger("covey")
 
 _ROUND_OF_NOTICE = 2
 _PAUSE_FACTOR = 100  # a round that need not be recorded is, if that takes a hundredth of its time at most
-_NOTHING: dict[str, Any] = {"changes": {}, "round": None, "code": None, "calls": []}
+_NOTHING: dict[str, Any] = {"changes": {}, "round": None, "code": None, "calls": [], "generators": {}}
 
 
 class AlreadyFinished(BaseException):
@@ -32,10 +33,14 @@ class AlreadyFinished(BaseException):
 class HiddenStateGuard:
     """For one loop. Make it at the loop's head, once the state is as the last commit left it."""
 
-    def __init__(self, folder: RunFolder, states: States, loop: int) -> None:
+    def __init__(self, folder: RunFolder, states: States, loop: int, committed: int) -> None:
+        """`committed` is the number of the loop's rounds that are."""
         self._folder, self._journal, self._states, self._loop = folder, folder.journal, states, loop
         self._watch = VariableWatch(states)
-        self._note = _noted(self._journal, loop)
+        self._generators = GlobalGenerators(self._journal, loop)
+        note = _noted(self._journal, loop)
+        self._note, self._is_noted = note or _NOTHING, note is not None
+        self._is_unwatched = bool(committed) and note is None  # format 2 kept no note of the variables
         self._code = self._journal.recall("identity")["code"]  # other code may not understand the recorded results
         self._recording: RoundRecording | None = None
         self._replay: RoundReplay | None = None
@@ -43,14 +48,18 @@ class HiddenStateGuard:
         self._round_began = time.monotonic()
         self._round_seconds = self._recording_seconds = 0.0
 
-    def begin_replay(self, checkpoint: Checkpoint, is_last: bool) -> Value | None:
+    def begin_replay(self, checkpoint: Checkpoint, total: int) -> Value | None:
         """If the last committed round is to be played again, return the state to play it from. This may refuse.
 
-        `is_last` says that no round comes after that one, in this loop or another.
+        `total` is the number of rounds that the loop has now.
         """
         lost = self._lost()
-        if lost and is_last and (saved := self._folder.saved_model()) and saved.is_result:
+        is_over = checkpoint.left_early or checkpoint.round >= total
+        unwatched = self._watch.reassigned_arrays(only_read_in_round=not is_over) if self._is_unwatched else []
+        is_last = is_over and self._loop == max(self._journal.checkpoints())
+        if (lost or unwatched) and is_last and (saved := self._folder.saved_model()) and saved.is_result:
             raise AlreadyFinished
+        self._refuse(unwatched)
         is_recorded = (self._note["round"], self._note["code"]) == (checkpoint.round, self._code)
         if not is_recorded or all(change.kind is VariableKind.LOG for change in lost.values()):
             self._judge(lost, None)
@@ -59,6 +68,7 @@ class HiddenStateGuard:
         self._refuse(verdict.deciding(lost))
         self._replay = RoundReplay(self._journal, self._loop, checkpoint.round, self._note["calls"])
         logger.info("playing round %d again from its recorded results, for %s", checkpoint.round, sample(list(lost)))
+        self._generators.go_back_to(self._note["generators"])
         return self._replay.state_before()
 
     @property
@@ -70,15 +80,20 @@ class HiddenStateGuard:
         replay, self._replay = self._replay, None
         assert replay
         self._watch.end_replay()
+        self._generators.go_back_to(self._generators.committed)
         self._judge(self._lost(), Replay(replay.has_same_first_call, replay.has_same_calls and has_same_end))
 
-    def begin_round(self) -> None:
-        """Start to record the round, if a resume may have to play it again."""
+    def begin_round(self, round: int) -> None:
+        """Start to record the round, if a resume may have to play it again, or no commit has the state before it."""
         self._recording, self._round_began = None, time.monotonic()
-        if self._is_worth_recording():
+        if round == 1 or self._is_worth_recording():
             self._recording_seconds = 0.0
             with self._writing():
                 self._recording = RoundRecording(self._journal, self._states.snapshot())
+
+    def state_before_round(self) -> Value | None:
+        """The snapshot of the state that the round under way began with, if it is being recorded."""
+        return self._recording.state_before() if self._recording else None
 
     def exchange(self, call: Call, clients: object, carry_out: Callable[[], Gathered]) -> Gathered:
         """Carry out one of the round's exchanges and record it, or answer it from the record."""
@@ -86,7 +101,7 @@ class HiddenStateGuard:
             self._watch.see_arguments((*call.args, *call.kwargs.values()))
         if self._replay:
             return self._replay.answer(call.task, recording.digest_of(call, clients), carry_out)
-        if not self._recording:
+        if not self._recording or self._watch.is_idle:
             return carry_out()
         digest = recording.digest_of(call, clients)
         try:
@@ -103,15 +118,21 @@ class HiddenStateGuard:
         self._round_seconds = time.monotonic() - self._round_began
         if not self._watch.is_idle:
             self._watch.end_round(is_recorded=self._recording is not None)
+        if self._is_unwatched:
+            self._refuse(verdict.carried_before(self._watch.changes))
+            self._is_unwatched = False
         if self._unfilled:
             self._check_caches()
         if round == _ROUND_OF_NOTICE:
             self._give_notice()
         kept, self._recording = self._recording if self._carried() else None, None
         note = _NOTHING | {"changes": self._watch.changes | self._unfilled}
-        note |= {"round": round, "code": self._code, "calls": kept.calls} if kept else {}
-        if note == self._note:
+        if kept:
+            note |= {"round": round, "code": self._code, "calls": kept.calls, "generators": self._generators.committed}
+        self._generators.end_round(changes)
+        if self._is_noted and note == self._note:
             return
+        self._is_noted = True
         if self._note["round"]:
             changes.exchanges |= dict.fromkeys(
                 recording.keys_of(self._loop, self._note["round"], len(self._note["calls"]))
@@ -185,8 +206,8 @@ def _key(loop: int) -> str:
     return f"variables/{loop}"
 
 
-def _noted(journal: Journal, loop: int) -> dict[str, Any]:
-    note = journal.noted(_key(loop), loop) or _NOTHING
-    return note | {
-        "changes": {name: VariableChange(VariableKind(kind), *rest) for name, (kind, *rest) in note["changes"].items()}
-    }
+def _noted(journal: Journal, loop: int) -> dict[str, Any] | None:
+    if (note := journal.noted(_key(loop), loop)) is None:
+        return None
+    changes = {name: VariableChange(VariableKind(kind), *rest) for name, (kind, *rest) in note["changes"].items()}
+    return {**_NOTHING, **note, "changes": changes}

@@ -44,6 +44,11 @@ class RoundRecording:
         self.spools: list[Spool | None] = [first := Spool(journal.spools)]
         spool.put(first.path, _STATE, state_before)
 
+    def state_before(self) -> Value:
+        """The snapshot of the state that the round began with."""
+        assert self.spools[0]
+        return self.spools[0].load(_STATE)
+
     def add_result(self, task: str, digest: int, gathered: Gathered) -> None:
         """Record a call that has succeeded."""
         kept = None

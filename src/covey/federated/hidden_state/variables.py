@@ -1,18 +1,19 @@
 """The variables in which the code of a `run.rounds` loop can carry something from one round to the next."""
 
 import inspect
-import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from covey.core.tracebacks import is_ours
-from covey.federated.hidden_state import bytecode
-from covey.federated.hidden_state.fingerprints import is_optimizer, is_users
+from covey.federated.hidden_state import bytecode, loading, scalars
+from covey.federated.hidden_state.fingerprints import is_model, is_optimizer, is_users
+from covey.federated.hidden_state.syntax import Mention
 
 
 class Variable(NamedTuple):
@@ -20,9 +21,89 @@ class Variable(NamedTuple):
 
     value: object  # None while it has none
     is_read_in_round: bool  # before the round gives it a new value
-    is_assigned: bool
-    decides: bool  # the code compares it, or branches on it
-    is_filled_on_demand: bool = False
+    mentions: tuple[Mention, ...] = ()
+    is_of_a_module: bool = False  # as in `helpers.count`, which any code may assign
+
+    @property
+    def is_assigned(self) -> bool:
+        """The code may give it another value, and not only change the one that it has."""
+        return self.is_of_a_module or any(name in bytecode.assigned(code) for code, name, _ in self.mentions)
+
+    @property
+    def is_number(self) -> bool:
+        return issubclass(type(self.value), int | float | np.generic)
+
+    @property
+    def decides(self) -> bool:
+        """The code goes by it: compares it, branches on it, or computes with a count that it has built up."""
+        if any(name in bytecode.deciding(code) for code, name, _ in self.mentions):
+            return True
+        if self.is_number or self.value is None:
+            return scalars.is_built_up(self.mentions) and scalars.is_more_than_logged(self.mentions)
+        is_compared = any(name in bytecode.compared(code) for code, name, _ in self.mentions)
+        return is_compared or scalars.sets_a_period(self.mentions) or self._decides_itself()
+
+    @property
+    def is_filled_on_demand(self) -> bool:
+        """The code fills it, or an attribute of it, whenever it finds that empty."""
+        mentions = (*self.mentions, *self._methods())
+        has_cached_property = any(type(member) is cached_property for member in vars(type(self.value)).values())
+        return has_cached_property or any(name in bytecode.filled_on_demand(code) for code, name, _ in mentions)
+
+    @property
+    def is_only_shown(self) -> bool:
+        """It is a time of day; or a flag, a count or a first value that has a say in nothing but messages."""
+        if scalars.is_time_of_day(self.mentions):
+            return True
+        is_scalar = self.is_number or type(self.value) is str
+        lasts = is_scalar and (
+            type(self.value) is bool or self.is_filled_on_demand or scalars.is_built_up(self.mentions)
+        )
+        return lasts and scalars.is_only_printed(self.mentions)
+
+    @property
+    def guards_a_file(self) -> bool:
+        """A branch on it writes a file."""
+        return scalars.guards_a_file((*self.mentions, *self._methods()))
+
+    def is_read_before_loading(self, reached: Iterable["Variable"]) -> bool:
+        """For a model: whether its weights may be read as an earlier round has left them."""
+        functions = (function for variable in (*reached, self) for function in _users_functions(variable.value))
+        by_name = {function.__name__: function.__code__ for function in functions}
+        attributes = {} if is_model(self.value) else getattr(_owner(self.value), "__dict__", {})
+        others = {name for name, value in attributes.items() if not is_model(value)}
+        entry = self.value.__name__ if inspect.ismethod(self.value) else "__call__"
+        callbacks = [] if is_model(self.value) else [one for one in self._methods() if one.code.co_name == entry]
+        mentions = (*self.mentions, *callbacks)
+        return loading.reads_old_weights(mentions, by_name, others if len(others) < len(attributes) else ())
+
+    def with_callers(self, frame: FrameType) -> "Variable":
+        """With its mentions in the functions that have called the loop's, and will go on when that has returned."""
+        mentions, names = list(self.mentions), {mention.name for mention in self.mentions}
+        caller = frame.f_back
+        while caller:
+            code = caller.f_code
+            if code.co_flags & inspect.CO_OPTIMIZED and is_users(code.co_filename):
+                found = names & {*code.co_cellvars, *(bytecode.names_in(code) & caller.f_globals.keys())}
+                if not (self.is_number or self.value is None):
+                    found |= {name for name, value in _locals(caller).items() if value is self.value}
+                mentions += [Mention(code, name, caller.f_lineno) for name in sorted(found)]
+            caller = caller.f_back
+        return self._replace(mentions=tuple(mentions))
+
+    def _methods(self) -> list[Mention]:
+        codes = [function.__code__ for function in _users_functions(self.value)]
+        return [Mention(code, "self") for code in codes if code.co_varnames[:1] == ("self",)]
+
+    def _decides_itself(self) -> bool:
+        """Whether an object goes by its own past, as a schedule and a rule for early stopping do."""
+        codes = tuple(function.__code__ for function in _users_functions(self.value))
+        kind: type = type(self.value)
+        return (
+            is_optimizer(kind)
+            or bytecode.compares_own_attribute(codes)
+            or scalars.sets_a_period(self._methods(), bytecode.updated_attributes(codes))
+        )
 
 
 def loop_frame() -> FrameType:
@@ -35,44 +116,33 @@ def loop_frame() -> FrameType:
     return frame
 
 
-def variables_of(frame: FrameType, head: int) -> dict[str, Variable]:
-    """The frame's own that are still to be read at offset `head`, and those of the app's functions that it reaches."""
-    code, live = frame.f_code, bytecode.liveness(frame.f_code, head)
-    is_apps, values = not is_ours(code.co_filename), _locals(frame)
-    found = {name: _variable(code, name, values.get(name), name in live.in_round) for name in sorted(live.anywhere)}
-    if is_apps:
-        found = dict(_globals(code, frame.f_globals)) | found
-    else:  # a strategy's loop, in which only the functions and objects that the app has given it can keep anything
-        found = {name: _held(value) for name, (value, *_) in found.items() if _is_given(value)}
+def variables_of(frame: FrameType, head: int, line: int) -> dict[str, Variable]:
+    """The frame's own that are still to be read at offset `head`, and those of the app's functions that it reaches.
+
+    `line` is the line of that offset.
+    """
+    code, live, values = frame.f_code, bytecode.liveness(frame.f_code, head), _locals(frame)
+    names = sorted(live.anywhere)
+    if is_ours(code.co_filename):  # a strategy's loop, in which only what the app has given it can keep anything
+        found = {name: Variable(values[name], True) for name in names if _users_functions(values.get(name))}
+    else:
+        found = dict(_globals(code, frame.f_globals, line))
+        for name in names:
+            found[name] = Variable(values.get(name), name in live.in_round, (Mention(code, name, line),))
     pending, seen = [variable.value for variable in found.values()], set[int]()
     while pending:
-        for function in _functions(pending.pop()):
-            if id(function) not in seen and is_users(function.__code__.co_filename):
+        for function in _users_functions(pending.pop()):
+            if id(function) not in seen:
                 seen.add(id(function))
                 for name, variable in _outer_variables(function):
                     pending.append(variable.value)
-                    is_twin = name in found and found[name].value is not variable.value
-                    found[f"{name} of {function.__name__}()" if is_twin else name] = variable
+                    if name not in found:
+                        found[name] = variable
+                    elif found[name].value is variable.value:
+                        found[name] = variable._replace(mentions=found[name].mentions + variable.mentions)
+                    else:
+                        found[f"{name} of {function.__name__}()"] = variable
     return found
-
-
-def _variable(code: CodeType, name: str, value: object, is_read_in_round: bool = True) -> Variable:
-    has_contents = not (value is None or issubclass(type(value), int | float | np.generic))
-    decides = name in bytecode.deciding(code) or (has_contents and name in bytecode.compared(code))
-    is_assigned, is_filled_on_demand = name in bytecode.assigned(code), name in bytecode.filled_on_demand(code)
-    return Variable(value, is_read_in_round, is_assigned, decides or _decides_itself(value), is_filled_on_demand)
-
-
-def _held(value: object) -> Variable:
-    """A variable that is not the app's own, though its value is."""
-    return Variable(value, True, False, _decides_itself(value))
-
-
-def _decides_itself(value: object) -> bool:
-    """Whether an object goes by its own past, as a schedule and a rule for early stopping do."""
-    methods = tuple(one.__code__ for one in _functions(value) if is_users(one.__code__.co_filename))
-    kind: type = type(value)
-    return is_optimizer(kind) or bytecode.compares_own_attribute(methods)
 
 
 def _locals(frame: FrameType) -> dict[str, Any]:
@@ -83,8 +153,12 @@ def _locals(frame: FrameType) -> dict[str, Any]:
     return values
 
 
-def _is_given(value: object) -> bool:
-    return any(is_users(function.__code__.co_filename) for function in _functions(value))
+def _users_functions(thing: object) -> list[FunctionType]:
+    return [function for function in _functions(thing) if is_users(function.__code__.co_filename)]
+
+
+def _owner(thing: object) -> object:
+    return thing.__self__ if inspect.ismethod(thing) else thing
 
 
 def _functions(thing: object) -> list[FunctionType]:
@@ -93,9 +167,8 @@ def _functions(thing: object) -> list[FunctionType]:
         return [value for value in list(thing.values())[:100] if type(value) is FunctionType]
     if type(thing) is FunctionType:
         return [thing]
-    owner = getattr(thing, "__self__", thing) if inspect.ismethod(thing) else thing
     inner = [thing.func] if type(thing).__name__ == "partial" else []  # type: ignore[attr-defined]
-    return [member for member in (*vars(type(owner)).values(), *inner) if type(member) is FunctionType]
+    return [member for member in (*vars(type(_owner(thing))).values(), *inner) if type(member) is FunctionType]
 
 
 def _outer_variables(function: FunctionType) -> Iterator[tuple[str, Variable]]:
@@ -105,21 +178,17 @@ def _outer_variables(function: FunctionType) -> Iterator[tuple[str, Variable]]:
         value = None
         with suppress(ValueError):  # it is empty
             value = cell.cell_contents
-        yield name, _variable(code, name, value)
+        yield name, Variable(value, True, (Mention(code, name),))
     if function.__defaults__:
-        yield f"the defaults of {function.__name__}()", Variable(function.__defaults__, True, False, False)
+        yield f"the defaults of {function.__name__}()", Variable(function.__defaults__, True)
 
 
-def _globals(code: CodeType, namespace: dict[str, Any]) -> Iterator[tuple[str, Variable]]:
+def _globals(code: CodeType, namespace: dict[str, Any], line: int = 0) -> Iterator[tuple[str, Variable]]:
     names = bytecode.names_in(code)
     for name in sorted(names & namespace.keys()):
         value = namespace[name]
-        if value is random:
-            yield "random's own generator", Variable(random.random.__self__, True, False, False)  # type: ignore[attr-defined]
-        elif value is np.random or (value is np and "random" in names):
-            yield "np.random's own generator", Variable(np.random.random.__self__, True, False, False)  # type: ignore[attr-defined]
-        elif type(value) is not ModuleType:
-            yield name, _variable(code, name, value)
+        if type(value) is not ModuleType:
+            yield name, Variable(value, True, (Mention(code, name, line),))
         elif is_users(vars(value).get("__file__") or __file__):
             for inner in sorted(names & vars(value).keys()):
-                yield f"{name}.{inner}", Variable(vars(value)[inner], True, True, False)
+                yield f"{name}.{inner}", Variable(vars(value)[inner], True, is_of_a_module=True)

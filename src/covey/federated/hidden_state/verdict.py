@@ -10,10 +10,11 @@ class VariableKind(StrEnum):
 
     ARRAYS = "arrays"
     MIRROR = "mirror"  # a framework's model that only ever has the state's weights loaded into it
-    CACHE = "cache"  # a global that was given arrays once, when the code found it empty
+    CACHE = "cache"  # it was filled once, when the code found it empty
     GENERATOR = "generator"
     SCALARS = "scalars"
-    LOG = "log"  # a growing list of numbers and text, which no task is given and no branch goes by
+    FLAG = "flag"  # True or False, which has turned once
+    LOG = "log"  # what is only shown, such as a growing list of numbers that no task is given and no branch goes by
 
 
 class VariableChange(NamedTuple):
@@ -23,7 +24,8 @@ class VariableChange(NamedTuple):
     initial: int  # its digests at those two times
     digest: int
     is_read_in_round: bool
-    decides: bool
+    decides: bool  # for a mirror: it may be read before it is loaded again
+    has_own_arrays: bool = False  # for a mirror: a few arrays that have changed are not the state's
 
 
 class Replay(NamedTuple):
@@ -61,16 +63,25 @@ def deciding(lost: Mapping[str, VariableChange]) -> list[str]:
     return [name for name, change in scalars.items() if change.is_read_in_round and change.decides]
 
 
+def carried_before(changes: Mapping[str, VariableChange]) -> list[str]:
+    """Of the variables that a round has changed, those that earlier rounds must have carried too."""
+    arrays = {name: change for name, change in changes.items() if change.kind is VariableKind.ARRAYS}
+    mirrors = [name for name, change in changes.items() if change.kind is VariableKind.MIRROR and change.decides]
+    return [*(name for name, change in arrays.items() if change.is_read_in_round), *mirrors, *deciding(changes)]
+
+
 def _matters(change: VariableChange, replay: Replay | None) -> bool:
     match change.kind:
         case VariableKind.ARRAYS:
             # One that each round overwrites comes back different only if the round is not deterministic.
             return change.is_read_in_round or replay is None or replay.is_same
         case VariableKind.MIRROR:
-            return replay is not None and not replay.has_same_first_call
+            return change.decides or (change.has_own_arrays and replay is not None and not replay.has_same_first_call)
         case VariableKind.CACHE:
             return replay is not None and not replay.is_same
         case VariableKind.GENERATOR | VariableKind.SCALARS:
             return change.is_read_in_round and (change.decides or replay is None or not replay.is_same)
+        case VariableKind.FLAG:
+            return True
         case VariableKind.LOG:
             return False

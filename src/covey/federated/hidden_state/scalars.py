@@ -1,0 +1,102 @@
+"""What the app's source does with a counter, a flag or a time."""
+
+import ast
+import re
+from collections.abc import Collection, Iterator, Sequence
+
+from covey.federated.hidden_state.syntax import FunctionTree, Mention, called, has_name, is_name, tree_of
+
+_PRINTING = {"print", "pprint", "debug", "info", "warn", "warning", "error", "set_description", "set_postfix"}
+_LOGGING = _PRINTING | {"log", "log_metric", "log_metrics", "add_scalar", "add_scalars", "append", "write", "writerow"}
+_CLOCKS = {"time", "time_ns", "monotonic", "perf_counter", "process_time", "now"}
+_WRITING = re.compile("save|dump|write|open|export|to_csv")
+
+
+def is_built_up(mentions: Sequence[Mention]) -> bool:
+    """Whether the variable gets its new value from its old one, as in `step += 1`."""
+    return any(
+        isinstance(assignment, ast.AugAssign) or has_name(assignment.value, name)
+        for tree, name in _trees(mentions)
+        for assignment in _assignments(tree, name)
+    )
+
+
+def is_time_of_day(mentions: Sequence[Mention]) -> bool:
+    """Whether the variable is set from a clock, as in `began = time.time()`."""
+    values = (assignment.value for tree, name in _trees(mentions) for assignment in _assignments(tree, name))
+    return any(called(value) in _CLOCKS for value in values)
+
+
+def is_only_printed(mentions: Sequence[Mention]) -> bool:
+    """Whether the variable has a say in nothing but messages."""
+    has_source = bool(mentions) and all(tree_of(mention.code) for mention in mentions)
+    return has_source and not any(_goes_beyond(tree, name, _PRINTING) for tree, name in _trees(mentions))
+
+
+def is_more_than_logged(mentions: Sequence[Mention]) -> bool:
+    """Whether the variable has a say in anything but messages and the values of metrics."""
+    return any(_goes_beyond(tree, name, _LOGGING) for tree, name in _trees(mentions))
+
+
+def sets_a_period(mentions: Sequence[Mention], attributes: Collection[str] | None = None) -> bool:
+    """Whether the variable is divided into periods, as in `len(history) % 5`. With `attributes`, only those count."""
+    for tree, name in _trees(mentions):
+        for part in tree.nodes:
+            if isinstance(part, ast.BinOp) and isinstance(part.op, ast.Mod | ast.FloorDiv):
+                read = {inner.attr for inner in ast.walk(part.left) if isinstance(inner, ast.Attribute)}
+                counts = has_name(part.left, name) and (attributes is None or not read.isdisjoint(attributes))
+                if counts and not _only_shows(tree.statement_of(part), name, _LOGGING):
+                    return True
+    return False
+
+
+def guards_a_file(mentions: Sequence[Mention]) -> bool:
+    """Whether a branch on the variable writes a file, as in `if not is_saved: save(model)`."""
+    return any(
+        isinstance(branch, ast.If)
+        and has_name(branch.test, name)
+        and any(_WRITING.search(called(part)) for part in ast.walk(branch))
+        for tree, name in _trees(mentions)
+        for branch in tree.nodes
+    )
+
+
+def _trees(mentions: Sequence[Mention]) -> Iterator[tuple[FunctionTree, str]]:
+    return ((tree, mention.name) for mention in mentions if (tree := tree_of(mention.code)))
+
+
+def _assignments(tree: FunctionTree, name: str) -> Iterator[ast.Assign | ast.AugAssign]:
+    for part in tree.nodes:
+        if isinstance(part, ast.Assign | ast.AugAssign) and any(is_name(one, name) for one in _targets(part)):
+            yield part
+
+
+def _targets(statement: ast.stmt) -> list[ast.expr]:
+    if isinstance(statement, ast.AugAssign):
+        return [statement.target]
+    targets = statement.targets if isinstance(statement, ast.Assign) else []
+    return [one for target in targets for one in (target.elts if isinstance(target, ast.Tuple) else [target])]
+
+
+def _goes_beyond(tree: FunctionTree, name: str, harmless: Collection[str]) -> bool:
+    """Whether the variable, or another that is computed from it, is used for more than calls of these functions."""
+    shared = {one for part in tree.nodes if isinstance(part, ast.Global | ast.Nonlocal) for one in part.names} - {name}
+    names = [name]
+    for current in names:
+        for statement in map(tree.statement_of, tree.reads(current)):
+            targets = _targets(statement)
+            variables = {target.id for target in targets if isinstance(target, ast.Name)} - shared
+            if targets and len(variables) == len(targets):
+                names += variables.difference(names)
+            elif not _only_shows(statement, name, harmless):
+                return True
+    return False
+
+
+def _only_shows(statement: ast.stmt, name: str, harmless: Collection[str]) -> bool:
+    """A branch may also set the variable itself. It may not log, since that would decide which metrics there are."""
+    if isinstance(statement, ast.If):
+        return all(_only_shows(inner, name, _PRINTING) for inner in (*statement.body, *statement.orelse))
+    if targets := _targets(statement):
+        return all(is_name(target, name) for target in targets)
+    return isinstance(statement, ast.Pass) or (isinstance(statement, ast.Expr) and called(statement.value) in harmless)

@@ -1,0 +1,73 @@
+"""The syntax tree of one of the app's functions, for what its bytecode does not show."""
+
+import ast
+import linecache
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType
+from typing import NamedTuple, TypeGuard
+
+
+class Mention(NamedTuple):
+    """A function that uses a variable, and what it calls that variable."""
+
+    code: CodeType
+    name: str
+    since: int = 0  # of a function that is running, the line that it has reached at the head of the loop
+
+
+class FunctionTree:
+    """A function's statements, with the way up from each of their parts."""
+
+    def __init__(self, node: ast.FunctionDef | ast.Lambda) -> None:
+        self.body = node.body if isinstance(node, ast.FunctionDef) else [ast.copy_location(ast.Return(node.body), node)]
+        self.nodes = [part for statement in self.body for part in ast.walk(statement)]
+        self.parents = {child: part for part in self.nodes for child in ast.iter_child_nodes(part)}
+
+    def reads(self, name: str) -> Iterator[ast.Name]:
+        """Each place where the function reads this variable."""
+        return (part for part in self.nodes if is_name(part, name) and isinstance(part.ctx, ast.Load))
+
+    def statement_of(self, part: ast.AST) -> ast.stmt:
+        """The innermost statement around this part."""
+        while not isinstance(part, ast.stmt):
+            part = self.parents[part]
+        return part
+
+
+@lru_cache(maxsize=256)
+def _tree_in(text: str, name: str, line: int) -> FunctionTree | None:
+    for node in _functions_in(text):
+        first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+        if (getattr(node, "name", "<lambda>"), first) == (name, line):
+            return FunctionTree(node)
+    return None
+
+
+@lru_cache(maxsize=8)
+def _functions_in(text: str) -> list[ast.FunctionDef | ast.Lambda]:
+    try:
+        return [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef | ast.Lambda)]
+    except SyntaxError:  # the file is being edited
+        return []
+
+
+def tree_of(code: CodeType) -> FunctionTree | None:
+    """None for a function that has no source, such as one given to `python -c`."""
+    linecache.checkcache(code.co_filename)
+    return _tree_in("".join(linecache.getlines(code.co_filename)), code.co_name, code.co_firstlineno)
+
+
+def is_name(part: ast.AST, name: str) -> TypeGuard[ast.Name]:
+    """Whether this part is that variable."""
+    return isinstance(part, ast.Name) and part.id == name
+
+
+def has_name(part: ast.AST, name: str) -> bool:
+    """Whether that variable is anywhere in this part."""
+    return any(is_name(inner, name) for inner in ast.walk(part))
+
+
+def called(part: ast.AST) -> str:
+    """The name of the function or method that this part calls. Empty if it is no call."""
+    return getattr(part.func, "attr", getattr(part.func, "id", "")) if isinstance(part, ast.Call) else ""

@@ -34,7 +34,7 @@ def killed_at(point, out, **options):
 
         def watch(frame, event, function):
             # A commit is seen by its return, since `with` does not report its call of `__exit__`.
-            committed = event == "return" and frame.f_code.co_name in ("commit", "record", "rewind")
+            committed = event == "return" and frame.f_code.co_name in ("commit", "record_all", "rewind")
             if (committed or (event == "c_call" and function.__name__ in WRITES)) and next(writes) == point:
                 os.kill(os.getpid(), signal.SIGKILL)
 

@@ -11,7 +11,6 @@ from functools import cache
 from pathlib import Path
 
 from covey.core import files
-from covey.federated.file_use import FileUse
 from covey.federated.journal import Journal
 from covey.protocol import data_listing
 from covey.protocol.data_listing import PAUSE_FACTOR, Listing, listed, named_by
@@ -39,7 +38,11 @@ class DataFiles:
         self._checksum = cache(files.crc32)  # of each file as it was at the start
         self._digests = {name: self._digest(listing) for name, listing in self._listings.items()}
         paths = {path for listing in self._listings.values() for path, _, _ in listing}
-        self._use = FileUse(paths) if paths else None
+        self._use = None
+        if paths:
+            from covey.federated.file_use import FileUse
+
+            self._use = FileUse(paths)
         self._due = 0.0
 
     def close(self) -> None:
@@ -51,11 +54,11 @@ class DataFiles:
         """The names whose content is not what the committed rounds began with."""
         return [name for name, digest in self._digests.items() if self._recorded.get(name, digest) != digest]
 
-    def record(self) -> None:
-        """Take the files as they are now for the run's."""
-        if not self._is_recorded or self._recorded | self._digests != self._recorded:
+    def record(self, others: Mapping[str, object] | None = None) -> None:
+        """Take the files as they are now for the run's. `others` are recorded in the same commit."""
+        if others or not self._is_recorded or self._recorded | self._digests != self._recorded:
             self._recorded |= self._digests
-            self._journal.record(DATA_FILES, self._recorded)
+            self._journal.record_all({**(others or {}), DATA_FILES: self._recorded})
             self._is_recorded = True
 
     def drop_outputs(self, *, at_once: bool = False) -> None:

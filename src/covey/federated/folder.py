@@ -51,8 +51,12 @@ class RunFolder:
 
     def rewrite_metrics(self) -> None:
         """The journal has the truth: a crash may have cut the file short."""
-        with writing(self.path), files.replacing(self.path / METRICS) as draft, draft.open("w") as file:
-            file.writelines(f"{line}\n" for line in self.journal.lines())
+        with writing(self.path):
+            if os.path.lexists(self.path / METRICS) or any(self.journal.lines()):
+                with files.replacing(self.path / METRICS) as draft, draft.open("w") as file:
+                    file.writelines(f"{line}\n" for line in self.journal.lines())
+            else:  # there is nothing to lose, and so nothing to sync
+                (self.path / METRICS).touch()
         self._are_metrics_rewritten = True
 
     def prepare_metrics(self) -> None:

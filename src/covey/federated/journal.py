@@ -102,8 +102,13 @@ class Journal:
         return row and json.loads(row[0])
 
     def record(self, key: str, value: Any) -> None:
+        self.record_all({key: value})
+
+    def record_all(self, records: Mapping[str, Any]) -> None:
+        """As `record`, for several keys in one commit."""
         with self._transaction():
-            self._db.execute("REPLACE INTO run VALUES (?, ?)", (key, json.dumps(value)))
+            rows = [(key, json.dumps(value)) for key, value in records.items()]
+            self._db.executemany("REPLACE INTO run VALUES (?, ?)", rows)
 
     def secret(self) -> bytes:
         """The run's own key, made when it is first needed."""
@@ -239,9 +244,12 @@ class Journal:
     def commit(self, checkpoint: Checkpoint, changes: Changes) -> list[bytes]:
         """Make a staged round final, and return the client states that it has replaced."""
         dropped: list[tuple[str]] = []
-        for spool in filter(None, changes.exchanges.values()):
+        spools = list(filter(None, changes.exchanges.values()))
+        for spool in spools:
             spool.keep()
-            files.sync(*spool.path.iterdir(), spool.path, self.spools)
+            files.sync(*spool.path.iterdir(), spool.path)
+        if spools:
+            files.sync(self.spools)
         loop, replaced = checkpoint.loop, list(changes.superseded)
         with self._transaction():
             self._db.execute("REPLACE INTO loops VALUES (?, ?, ?, ?, ?)", checkpoint)

@@ -73,14 +73,13 @@ def open_run(
         stack.callback(data.close)
         with writing(folder.path):
             if old is None:
-                journal.record("grouping", GROUPING)
-                journal.record("identity", identity)
+                data.record({"grouping": GROUPING, "identity": identity})
                 for path, is_ours in ((folder.path / TIMELINE, is_timeline), (folder.path / REPORT, is_report)):
                     if is_ours(path):  # of a run that failed in its first round
                         path.unlink()
             else:
                 _take_over(folder, old, identity, data.changed(), force, restart)
-            data.record()
+                data.record()
             journal.sweep()
         folder.is_forced, folder.before_commit = force, data.drop_outputs
         # A finished run's has more lines than the journal, which must outlast a resume that is refused later on.
@@ -106,8 +105,7 @@ def open_run(
                     folder.path.rmdir()
             elif force and old is not None and journal.last_commit() == last_commit:
                 with suppress(OSError, sqlite3.Error):  # no round has run with the changes, so the run is as it was
-                    for key, value in as_found.items():
-                        journal.record(key, value)
+                    journal.record_all(as_found)
             raise
         finally:
             with suppress(OSError):

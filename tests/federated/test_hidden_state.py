@@ -390,6 +390,29 @@ def flag_for_a_first_step(run, train):
     return state.model
 
 
+def numbers_that_settle(run, train):
+    state, accepted, scale = run.state(model=zeros()), 0, 1.0
+    for round in run.rounds(ROUNDS):
+        gathered = run.gather(train.bind(state.model))
+        state.model = {"w": gathered.value["w"] / scale + accepted}
+        accepted = len(gathered.clients)
+        if round == 1:
+            scale = float(state.model["w"].max())
+        crash_point(run, round)
+    return state.model
+
+
+def number_that_settles_beside_a_file(run, train):
+    state, scale = run.state(model=zeros()), 1.0
+    for round in run.rounds(ROUNDS):
+        state.model = {"w": run.gather(train.bind(state.model)).value["w"] / scale}
+        if round == 1:
+            scale = 2.0
+        np.save(run.out / "latest.npy", state.model["w"])
+        crash_point(run, round)
+    return state.model
+
+
 class Scorer:
     def __init__(self):
         self.rows = None
@@ -487,6 +510,7 @@ def flag_for_a_file(run, train):
 
 
 RESTORED = [
+    numbers_that_settle,
     seeded_global_generators,
     flag_for_a_message,
     flag_for_a_first_step,
@@ -501,6 +525,7 @@ RESTORED = [
     harmless_variables,
 ]
 REFUSED = {
+    number_that_settles_beside_a_file: "scale",
     counter_with_a_period: "step",
     counter_for_a_helper: "step",
     counter_in_an_object: "halver",

@@ -238,12 +238,11 @@ class Timeline:
         return checkpoint
 
     def _replay(self, guard: HiddenStateGuard, checkpoint: Checkpoint) -> Generator[int, None, None]:
-        """Play the last committed round again, if the app has kept variables outside the state. Nothing commits."""
-        state_before = guard.begin_replay(checkpoint, self._total)
-        if state_before is None:
+        """Play a committed round again, if the app has kept variables outside the state. Nothing commits."""
+        if (replay := guard.begin_replay(checkpoint, self._total)) is None:
             return
+        self.round, state_before = replay
         self._states.begin_loop(state_before)
-        self.round = checkpoint.round
         try:
             yield self.round
         except GeneratorExit:

@@ -104,6 +104,7 @@ def _is_global_generator(thing: object) -> bool:
     return thing is random.random.__self__ or thing is np.random.random.__self__  # type: ignore[attr-defined]
 
 
+@cache
 def is_users(filename: str | None) -> bool:
     """Whether this file is the app's own, and neither Covey's nor a library's."""
     return not (filename and (is_ours(filename) or filename.startswith(_INSTALLED)))

@@ -45,11 +45,12 @@ class HiddenStateGuard:
         self._recording: RoundRecording | None = None
         self._replay: RoundReplay | None = None
         self._unfilled: dict[str, VariableChange] = {}  # caches that have to be filled again with what they held
+        self._noticed: set[str] = set()
         self._round_began = time.monotonic()
         self._round_seconds = self._recording_seconds = 0.0
 
-    def begin_replay(self, checkpoint: Checkpoint, total: int) -> Value | None:
-        """If the last committed round is to be played again, return the state to play it from. This may refuse.
+    def begin_replay(self, checkpoint: Checkpoint, total: int) -> tuple[int, Value] | None:
+        """If a committed round is to be played again, return it and the state to play it from. This may refuse.
 
         `total` is the number of rounds that the loop has now.
         """
@@ -60,16 +61,17 @@ class HiddenStateGuard:
         if (lost or unwatched) and is_last and (saved := self._folder.saved_model()) and saved.is_result:
             raise AlreadyFinished
         self._refuse(unwatched)
-        is_recorded = (self._note["round"], self._note["code"]) == (checkpoint.round, self._code)
+        round = self._note["round"]
+        is_recorded = round and self._note["code"] == self._code
         if not is_recorded or all(change.kind is VariableKind.LOG for change in lost.values()):
             self._judge(lost, None)
             return None
         # Before the round is played with them: `if score > best` may overwrite a file.
         self._refuse(verdict.deciding(lost))
-        self._replay = RoundReplay(self._journal, self._loop, checkpoint.round, self._note["calls"])
-        logger.info("playing round %d again from its recorded results, for %s", checkpoint.round, sample(list(lost)))
+        self._replay = RoundReplay(self._journal, self._loop, round, self._note["calls"])
+        logger.info("playing round %d again from its recorded results, for %s", round, sample(list(lost)))
         self._generators.go_back_to(self._note["generators"])
-        return self._replay.state_before()
+        return round, self._replay.state_before()
 
     @property
     def is_replaying(self) -> bool:
@@ -123,17 +125,18 @@ class HiddenStateGuard:
             self._is_unwatched = False
         if self._unfilled:
             self._check_caches()
-        if round == _ROUND_OF_NOTICE:
+        if round >= _ROUND_OF_NOTICE:
             self._give_notice()
-        kept, self._recording = self._recording if self._carried() else None, None
-        note = _NOTHING | {"changes": self._watch.changes | self._unfilled}
+        does_record_last = self._does_record_last()
+        kept, self._recording = self._recording if self._carried() and not does_record_last else None, None
+        note = (self._note if does_record_last else _NOTHING) | {"changes": self._watch.changes | self._unfilled}
         if kept:
             note |= {"round": round, "code": self._code, "calls": kept.calls, "generators": self._generators.committed}
         self._generators.end_round(changes)
         if self._is_noted and note == self._note:
             return
         self._is_noted = True
-        if self._note["round"]:
+        if self._note["round"] and not does_record_last:
             changes.exchanges |= dict.fromkeys(
                 recording.keys_of(self._loop, self._note["round"], len(self._note["calls"]))
             )
@@ -143,13 +146,22 @@ class HiddenStateGuard:
 
     def _give_notice(self) -> None:
         """Say so while little training is spent, and not only when a resume is refused."""
-        kinds = (VariableKind.ARRAYS, VariableKind.SCALARS)
-        moving = {name: change for name, change in self._watch.changes.items() if name in self._watch.moving}
-        if names := [name for name, change in moving.items() if change.is_read_in_round and change.kind in kinds]:
+        moving = {name: self._watch.changes[name] for name in self._watch.moving - self._noticed}
+        scalars = [name for name, change in moving.items() if change.kind is VariableKind.SCALARS]
+        if names := {*verdict.carried_before(moving), *(name for name in scalars if moving[name].is_read_in_round)}:
+            self._noticed |= names
             logger.info(
                 "the rounds change %s outside run.state, so a resume may be refused; keep that in run.state(...)",
                 sample(sorted(names)),
             )
+
+    def _does_record_last(self) -> bool:
+        """Whether the round on record can stay there, since the loop carries only scalars that no later one has set."""
+        carried = self._carried()
+        if not (carried and self._note["round"]) or self._unfilled or carried.keys() & self._watch.moving:
+            return False
+        are_scalars = all(change.kind in (VariableKind.SCALARS, VariableKind.FLAG) for change in carried.values())
+        return are_scalars and not self._watch.may_write_files
 
     def _check_caches(self) -> None:
         """Refuse if one has been filled with anything else than it held at the resume's commit."""
@@ -161,13 +173,15 @@ class HiddenStateGuard:
         return {name: change for name, change in self._watch.changes.items() if change.kind is not VariableKind.LOG}
 
     def _is_worth_recording(self) -> bool:
-        """All that may be skipped is a round of a very quick loop, whose scalars have changed just once."""
+        """All that may be skipped is a quick round of a loop whose scalars have changed just once."""
         if self._watch.is_idle:
             return False
         carried = self._carried()
         if self._watch.is_new or carried.keys() & self._watch.moving:
             return True
         is_cheap = self._recording_seconds * _PAUSE_FACTOR < self._round_seconds
+        if self._does_record_last():
+            return is_cheap
         return any(is_cheap or change.kind is not VariableKind.SCALARS for change in carried.values())
 
     def _lost(self) -> dict[str, VariableChange]:

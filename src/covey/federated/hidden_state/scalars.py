@@ -2,14 +2,17 @@
 
 import ast
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from types import CodeType
 
 from covey.federated.hidden_state.syntax import FunctionTree, Mention, called, has_name, is_name, tree_of
 
 _PRINTING = {"print", "pprint", "debug", "info", "warn", "warning", "error", "set_description", "set_postfix"}
 _LOGGING = _PRINTING | {"log", "log_metric", "log_metrics", "add_scalar", "add_scalars", "append", "write", "writerow"}
 _CLOCKS = {"time", "time_ns", "monotonic", "perf_counter", "process_time", "now"}
-_WRITING = re.compile("save|dump|write|open|export|to_csv")
+_WRITING = re.compile(
+    "(?i)save|dump|write|open|export|checkpoint|upload|copyfile|copy2|tofile|to_(csv|json|parquet|pickle)"
+)
 
 
 def is_built_up(mentions: Sequence[Mention]) -> bool:
@@ -59,6 +62,23 @@ def guards_a_file(mentions: Sequence[Mention]) -> bool:
         for tree, name in _trees(mentions)
         for branch in tree.nodes
     )
+
+
+def writes_files(mention: Mention, functions: Mapping[str, Collection[CodeType]]) -> bool:
+    """Whether the loop at this mention's line may write a file, itself or through the app's `functions`."""
+    pending, seen = [mention], set[str]()
+    for code, _, line in pending:
+        if (tree := tree_of(code)) is None:
+            return True
+        loops = [
+            part for part in tree.nodes if isinstance(part, ast.For) and part.lineno <= line <= (part.end_lineno or 0)
+        ]
+        names = {called(part) for part in (ast.walk(loops[0]) if loops else tree.nodes)} | {"__call__"}
+        if any(map(_WRITING.search, names)):
+            return True
+        pending += [Mention(callee, "") for name in names - seen for callee in functions.get(name, ())]
+        seen |= names
+    return False
 
 
 def _trees(mentions: Sequence[Mention]) -> Iterator[tuple[FunctionTree, str]]:

@@ -2,9 +2,10 @@
 
 import inspect
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -145,6 +146,17 @@ def variables_of(frame: FrameType, head: int, line: int) -> dict[str, Variable]:
     return found
 
 
+def may_write_files(code: CodeType, line: int, variables: Iterable[Variable]) -> bool:
+    """Whether the rounds of the loop at this line may write a file, going by the names of the functions they call."""
+    functions: dict[str, set[CodeType]] = defaultdict(set)
+    for variable in variables:
+        for function in _users_functions(variable.value):
+            functions[function.__name__].add(function.__code__)
+            if callable(variable.value) or type(variable.value) is dict:  # under whatever name it is called
+                functions["__call__"].add(function.__code__)
+    return scalars.writes_files(Mention(code, "", line), functions)
+
+
 def _locals(frame: FrameType) -> dict[str, Any]:
     shown = frame.f_locals
     values = dict(shown)
@@ -168,7 +180,13 @@ def _functions(thing: object) -> list[FunctionType]:
     if type(thing) is FunctionType:
         return [thing]
     inner = [thing.func] if type(thing).__name__ == "partial" else []  # type: ignore[attr-defined]
-    return [member for member in (*vars(type(_owner(thing))).values(), *inner) if type(member) is FunctionType]
+    kind: type = type(_owner(thing))
+    return [*_methods_of(kind), *(member for member in inner if type(member) is FunctionType)]
+
+
+@lru_cache(maxsize=256)
+def _methods_of(kind: type) -> list[FunctionType]:
+    return [member for member in vars(kind).values() if type(member) is FunctionType]
 
 
 def _outer_variables(function: FunctionType) -> Iterator[tuple[str, Variable]]:

@@ -3,11 +3,12 @@
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 
 from covey.core.values import Value
 from covey.federated.hidden_state import bytecode
 from covey.federated.hidden_state.fingerprints import Fingerprint, fingerprint, is_model
-from covey.federated.hidden_state.variables import Variable, loop_frame, variables_of
+from covey.federated.hidden_state.variables import Variable, loop_frame, may_write_files, variables_of
 from covey.federated.hidden_state.verdict import VariableChange, VariableKind
 from covey.federated.state import States
 
@@ -52,6 +53,11 @@ class VariableWatch:
         """No round has ended yet to show which variables change."""
         return not self._rounds
 
+    @cached_property
+    def may_write_files(self) -> bool:
+        """A round may write a file, which an earlier round that is played again would then overwrite."""
+        return may_write_files(self._code, self._line, self._variables().values())
+
     def initial_digests(self) -> dict[str, int]:
         """Each variable's digest before the first round."""
         return {name: one.digest for name, one in self._initial.items()}
@@ -77,7 +83,8 @@ class VariableWatch:
         self._rounds += 1
         self.moving = {name for name, count in self._counts.items() if count > 1}
         is_due = self._rounds <= _FIRST_ROUNDS or began >= self._due
-        names = self._initial.keys() & (self._initial if is_due else self.changes if is_recorded else {}).keys()
+        changed = {name for name, change in self.changes.items() if is_recorded or change.kind is not VariableKind.LOG}
+        names = set(self._initial) if is_due else changed
         variables = self._variables()
         unchanged = (self._initial.keys() & variables.keys()) - self.changes.keys()
         names |= {name for name in unchanged if id(variables[name].value) != self._identities[name]}  # costs nothing

@@ -180,25 +180,23 @@ def test_the_outputs_of_every_sagemaker_host_are_kept(here, tmp_path, to_url):
 
 @pytest.mark.services
 def test_replicas_here_that_save_to_one_name_at_once_each_keep_a_whole_file(covey):
+    import safetensors.torch
     import torch
 
     script = """
-        import os, torch, torch.distributed as dist
+        import os, safetensors.torch, torch, torch.distributed as dist
         dist.init_process_group("gloo")
         dist.barrier()
-        for path in ("last.pt", os.environ["SM_MODEL_DIR"] + "/model.pt"):
-            torch.save(torch.full([1 << 20], dist.get_rank()), path)
+        torch.save(weights := {"w": torch.full([1 << 20], dist.get_rank())}, "last.pt")
+        safetensors.torch.save_file(weights, os.environ["SM_MODEL_DIR"] + "/m")
         dist.barrier()
         dist.destroy_process_group()
     """
     covey("submit", covey.write("train.py", script), "--replicas=2", "--cpu=0.5", "--out=out")
-    names = (
-        "last.pt",
-        "out/model/model.pt",
-        "out/replicas/worker-0/work/last.pt",
-        "out/replicas/worker-0/model/model.pt",
-    )
-    assert [torch.load(covey.folder / name).unique().item() for name in names] == [0, 0, 1, 1]
+    here, aside = covey.folder, covey.folder / "out/replicas/worker-0"
+    saved = [torch.load(folder / "last.pt") for folder in (here, aside / "work")]
+    saved += [safetensors.torch.load_file(folder / "model/m") for folder in (here / "out", aside)]
+    assert [weights["w"].unique().item() for weights in saved] == [0, 1, 0, 1]
 
 
 @pytest.mark.services

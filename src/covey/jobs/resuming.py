@@ -39,7 +39,7 @@ def fetch_awaited(out: Path, server: str | None, *, is_forced: bool) -> None:
 
 
 def pack_earlier(out: Path, parcels: Parcels, code: str | None, checkpoints: Sequence[Path] = ()) -> str | None:
-    """Bundle what the folder holds, say what the job goes on from, and return the bundle's digest, if there is one.
+    """Bundle what the folder holds, and return the bundle's digest, if there is one.
 
     `code` is the bundle that the job starts in. `checkpoints` are sent apart, in place of all others.
     """
@@ -57,15 +57,18 @@ def pack_earlier(out: Path, parcels: Parcels, code: str | None, checkpoints: Seq
                 f"{out} holds more than the {show_size(bundle.MAX_BYTES)} or {bundle.MAX_FILES:,} files that can be "
                 "sent with a job; move away what the job does not need, or give --out a URL that has the files"
             )
-        digest = parcels.pack_outputs(out, paths) if paths else None
-    if count := len(paths) + len(checkpoints):
+        return parcels.pack_outputs(out, paths) if paths else None
+
+
+def announce(out: Path, count: int) -> None:
+    """Say that the job goes on from so many of the folder's files."""
+    if count:
         say(f"going on from {counted(count, 'file')} in {out}")
     else:
         say(
             f"{out} holds nothing to go on from, so the job starts afresh. To go on from an earlier job instead, "
             f"cancel this one, run `covey pull ID --out {out}`, and resume again"
         )
-    return digest
 
 
 def mark(out: Path, id: str) -> None:

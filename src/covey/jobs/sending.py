@@ -49,9 +49,12 @@ class Envelope:
         record = self._record(spec, given, folder, code, writes_here)
         is_forced = read.is_forced(given)
         # Where the files are sent or kept for the job, it is known whether there are any to go on from.
-        has_files = spec.earlier_files or (isinstance(spec, ElasticSpec) and spec.checkpoints)
-        if folder and given.get("resume") and not is_forced and (writes_here or has_files):
+        earlier = [spec.earlier_files, spec.checkpoints if isinstance(spec, ElasticSpec) else None]
+        count = sum(len(self.parcels.contents(bundle)) for bundle in earlier)
+        if folder and given.get("resume") and not is_forced and (writes_here or count):
             record.check(folder)
+        if folder and given.get("resume") and server:
+            resuming.announce(folder, count)
         if not writes_here:
             spec = spec.model_copy(update={"parameters": record.parameters, "force": is_forced})
         elif folder and (spec.resume or not pulling.holds_a_run(folder, KEPT_FOLDERS)):  # or its node refuses it

@@ -9,6 +9,7 @@ Each path that has been written has a record in the folder of versions: its last
 
 import errno
 import fcntl
+import functools
 import hashlib
 import json
 import os
@@ -22,6 +23,13 @@ from pathlib import Path
 from typing import Any
 
 _OPENING_SECONDS = 1.0  # the longest wait for a replica that has said that it will write, and has yet to begin
+# These open their files from compiled code, which raises no audit event. By module: the class, the function, and the
+# position and name of its parameter for the path.
+_COMPILED_WRITERS = {
+    "torch.serialization": ("", "_open_zipfile_writer", 0, "name_or_buffer"),
+    "safetensors": ("", "serialize_file", 1, "filename"),
+    "xgboost.core": ("Booster", "save_model", 1, "fname"),
+}
 
 
 class OverwriteGuard:
@@ -30,7 +38,7 @@ class OverwriteGuard:
     def __init__(self, replica: str, versions: str, folders: list[tuple[str, bool]]) -> None:
         self._replica, self._versions, self._folders = replica, versions, folders
         self._read: dict[str, list[int] | None] = {}  # the version of a recorded file that this process has last read
-        self._follows_torch = False
+        self._unwrapped = dict(_COMPILED_WRITERS)
 
     def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         """The audit hook. `os.open` has no mode, and its path may start from any folder."""
@@ -38,21 +46,24 @@ class OverwriteGuard:
             self._before(arguments[0], arguments[2])
         elif event == "os.rename" and arguments[3] == -1:
             self._before(arguments[1], os.O_CREAT | os.O_TRUNC, is_renaming=True)
-        elif event == "import" and not self._follows_torch:
-            self._follow_torch()
+        elif event in ("import", "exec"):
+            for module in [name for name in self._unwrapped if name in sys.modules]:
+                self._wrap_writer(module)
 
-    def _follow_torch(self) -> None:
-        """`torch.save` opens its file from C++, which raises no audit event."""
+    def _wrap_writer(self, module: str) -> None:
+        """Wrap the module's function, if its import has got as far as that."""
 
-        def open_writer(target: object, *more: Any, **options: Any) -> Any:
-            if isinstance(target, (str, os.PathLike)):
-                self._before(target, os.O_CREAT | os.O_TRUNC)
-            return original(target, *more, **options)
+        def write(*arguments: Any, **options: Any) -> Any:
+            path = arguments[position] if len(arguments) > position else options.get(keyword)
+            if isinstance(path, (str, os.PathLike)):
+                self._before(path, os.O_CREAT | os.O_TRUNC)
+            return original(*arguments, **options)
 
-        if module := sys.modules.get("torch.serialization"):
-            original: Any = vars(module).get("_open_zipfile_writer")
-            if original:
-                vars(module)["_open_zipfile_writer"], self._follows_torch = open_writer, True
+        class_name, name, position, keyword = _COMPILED_WRITERS[module]
+        owner = vars(sys.modules[module]).get(class_name) if class_name else sys.modules[module]
+        original: Any = owner and vars(owner).get(name)
+        if original and self._unwrapped.pop(module, None):
+            setattr(owner, name, functools.wraps(original)(write))
 
     def _before(self, given: Any, flags: int, *, is_renaming: bool = False) -> None:
         with suppress(OSError, ValueError):  # the program's own call says what is wrong with its path

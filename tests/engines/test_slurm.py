@@ -117,7 +117,7 @@ class TestSlurm(Suite):
         for name in ("sbatch", "scancel", "squeue", "srun"):
             (covey.folder / "bin" / name).symlink_to(shutil.which(name))
         covey.write("job.py", f"\n    import os; os.unlink('bin/sbatch'){SLEEPER}")
-        said = covey(*command, "--resume", env=env | {"PATH": str(covey.folder / "bin")}).stderr
+        said = covey(*command, "--resume", "--force", env=env | {"PATH": str(covey.folder / "bin")}).stderr
         assert "went on from SIGTERM" in said
         prefix = re.search(r"could not clear up on slurm; .* start with (\S+)", said)[1]
         assert prefix in site.slurm("squeue", "--states=all", "--format=%j")

@@ -3,7 +3,7 @@
 import time
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from covey.core.errors import Damaged, UsageError, sample
@@ -12,6 +12,7 @@ from covey.core.tracebacks import users_traceback
 from covey.core.values import Value
 from covey.federated import seeding
 from covey.federated.called import CalledClient, Member, StateLost, Store
+from covey.federated.carryover.guard import CarryoverGuard
 from covey.federated.fleet import Reply, Terms
 from covey.federated.layout import Layout
 from covey.federated.round_trip import undo_cast
@@ -43,6 +44,7 @@ class Stage:
     describe: Callable[[BaseException], tuple[str, str]] = describe_failure
     discreet: bool = False  # say nothing of what is in client.state
     believed: bool = True  # the server takes results from here as they are
+    guard: CarryoverGuard = field(default_factory=CarryoverGuard)  # it has to last as long as the process does
 
     def perform(
         self, terms: Terms, arguments: Value, member: Member, sent: Callable[[], Value], likely: Layout | None = None
@@ -57,12 +59,13 @@ class Stage:
         args, kwargs, *wrapped = arguments
         if task._is_seeded and seeding.is_needed():
             seeding.seed_globals(client.seed)
+        guarded = self.guard.around(task, self.tasks)
         started = time.monotonic()
         try:
             if wrapped:
-                result = Wrapping.of(arguments).perform(task, client, terms, arguments, self.believed)
+                result = Wrapping.of(arguments).perform(guarded, client, terms, arguments, self.believed)
             else:
-                result = task(client, *args, **kwargs)
+                result = guarded(client, *args, **kwargs)
             if terms.deadline is not None and time.monotonic() - started > terms.deadline:
                 raise Refused(late(terms.deadline))
             if terms.moment.round and not wrapped:

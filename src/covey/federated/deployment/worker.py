@@ -19,6 +19,7 @@ from covey.core.memory import ReusedMemory
 from covey.core.tracebacks import explain, users_frames
 from covey.core.values import Value
 from covey.federated.called import Member
+from covey.federated.carryover.guard import CarryoverGuard
 from covey.federated.deployment import payloads
 from covey.federated.fleet import Terms
 from covey.federated.moment import Moment
@@ -50,7 +51,7 @@ class _Task:
     def do(self, app: "_App") -> None:
         brief, log_start = self._brief, os.fstat(2).st_size
         try:
-            report = self._perform(app.tasks(), app.outs)
+            report = self._perform(app.tasks(), app.outs, app.guard)
         except UsageError as error:  # the app does not load here
             failure, frames = self._describe(error.__context__ or error)
             report = {"failure": f"could not load the app: it {failure}", "traceback": frames}
@@ -63,10 +64,12 @@ class _Task:
         except Rejected as error:
             self._link.call("POST", "/v1/task/result", {"failure": f"could not hand over its result: {error}"})
 
-    def _perform(self, tasks: dict[str, Any], outs: Path) -> dict[str, Any]:
+    def _perform(self, tasks: dict[str, Any], outs: Path, guard: CarryoverGuard) -> dict[str, Any]:
         brief, pid = self._brief, os.getpid()
         discreet = not brief["shares_logs"]
-        stage = Stage(tasks, brief["count"], self, outs, describe=self._describe, discreet=discreet, believed=False)
+        stage = Stage(
+            tasks, brief["count"], self, outs, describe=self._describe, discreet=discreet, believed=False, guard=guard
+        )
         terms = Terms(brief["task"], Moment(*brief["moment"]), brief["count"], None, None, False, None, outs)
         parcel = base64.b64decode(brief.get("parcel") or "")
         version, library = _HELD if brief["has_state"] else None, self if brief.get("has_collections") else None
@@ -158,6 +161,7 @@ class _App:
 
     def __init__(self, entry: Path, outs: Path) -> None:
         self.outs = outs
+        self.guard = CarryoverGuard()
         self._entry = entry
         self._tasks: dict[str, Any] | None = None
 

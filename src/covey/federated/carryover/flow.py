@@ -1,0 +1,279 @@
+"""Following a task into the app's functions that it calls, to see what can reach its result.
+
+A library's function is taken to use all that it is given, unless its name is one of those listed here.
+"""
+
+import ast
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+from covey.federated.carryover import code
+from covey.federated.carryover.follower import FORMS, Callee, Flow, Follower, Scope, TooLong, is_gradient
+from covey.federated.carryover.origins import FRESH, Origin, Stores, at, either, made_by
+from covey.federated.carryover.places import (
+    ARGUMENT,
+    CLIENT,
+    OPTIMIZER,
+    Root,
+    Wildcard,
+    outlives_call,
+)
+from covey.federated.client import Result
+
+_MOST_DEPTH = 12
+
+_GLANCES = {"len", "hasattr", "isinstance", "bool"}
+_VIEWS = {"to", "cpu", "cuda", "detach", "train", "eval", "view", "reshape", "ravel", "numpy"}
+_LOOKUPS = {"get", "setdefault", "pop"}
+_ADDITIONS = {"append", "appendleft", "extend", "insert", "add_", "sub_", "mul_"}
+_TRAINING = {"step", "backward", "fit", "partial_fit", "train_on_batch", "apply_gradients"}
+# Each replaces the contents of the object that it is called on, or else of its first argument.
+_RESETS = {
+    *("clear", "fill", "copyto", "update", "assign", "load_state_dict", "reset_parameters", "apply"),
+    *("copy_", "fill_", "zero_", "zeros_", "ones_", "constant_", "normal_", "uniform_", "trunc_normal_", "orthogonal_"),
+    *("xavier_uniform_", "xavier_normal_", "kaiming_uniform_", "kaiming_normal_"),
+}
+
+
+def flow_of(task: object) -> Flow:
+    """Nothing is found in a task that is not the app's own, that has no source, or that is too long to follow."""
+    function = code.users_function(task)
+    if function and (node := code.definition(function.__code__)):
+        names = [one.arg for one in (*node.args.posonlyargs, *node.args.args)]
+        given = [at((Root((ARGUMENT, name), name),)) for name in names[1:] or ["args"]]
+        named = {one.arg: at((Root((ARGUMENT, one.arg), one.arg),)) for one in node.args.kwonlyargs}
+        follower = _CallFollower(function)
+        with suppress(TooLong, RecursionError):
+            follower.enter(Callee(function, node), [at((CLIENT,)), *given], named)
+            return follower.flow
+    return Flow()
+
+
+class _CallFollower(Follower):
+    def __init__(self, task: FunctionType) -> None:
+        super().__init__(task)
+        self._entered: list[code.Definition] = []
+        self._modules: set[int] = set()  # that have been entered
+        self._methods = defaultdict[str, dict[int, Any]](dict)  # of their classes, by name
+
+    def enter(self, callee: Callee, given: Sequence[Origin], named: dict[str, Origin]) -> Origin:
+        function, node, outer = callee
+        if node in self._entered or len(self._entered) > _MOST_DEPTH:
+            return Origin(reads=self._stores.reads(*given, *named.values()))
+        if id(function.__globals__) not in self._modules:
+            self._modules.add(id(function.__globals__))
+            for name, method in code.methods_in(function.__globals__):
+                self._methods[name][id(method)] = method
+        scope = Scope(function, outer, self._parameters(callee, given, named))
+        caller, conditions, self._scope = self._scope, self._conditions, scope
+        self._entered.append(node)
+        self._block([ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body)
+        self._entered.pop()
+        self._stores = Stores.joined(scope.exits if scope.has_left and scope.exits else [*scope.exits, self._stores])
+        self._scope, self._conditions = caller, conditions
+        return either(scope.returns)
+
+    def _parameters(self, callee: Callee, given: Sequence[Origin], named: dict[str, Origin]) -> dict[str, Origin]:
+        function: Any = callee.function
+        signature = callee.node.args
+        positional = [one.arg for one in (*signature.posonlyargs, *signature.args)]
+        names = dict.fromkeys([*positional, *(one.arg for one in signature.kwonlyargs)], FRESH)
+        if not callee.outer:
+            defaults = dict(zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False))
+            for name, value in (defaults | (function.__kwdefaults__ or {})).items():
+                names[name] = at((code.object_root(value, name),)) if isinstance(value, dict | list) else FRESH
+        if signature.vararg:
+            names[signature.vararg.arg] = Origin(items=tuple(given[len(positional) :]))
+        if signature.kwarg:
+            names[signature.kwarg.arg] = Origin(reads=self._stores.reads(*named.values()))
+        return names | dict(zip(positional, given, strict=False)) | named
+
+    def _call(self, node: ast.Call, is_statement: bool = False) -> Origin:
+        target = node.func
+        name = target.attr if isinstance(target, ast.Attribute) else getattr(target, "id", "")
+        match target:
+            case ast.Attribute(ast.Call(ast.Name("super"))):
+                receiver, callee = self._inherited(name)
+            case ast.Attribute(holder):
+                callee = self._attribute(receiver := self._value(holder), name)
+            case _:
+                receiver, callee = FRESH, self._value(target)
+        is_method = isinstance(target, ast.Attribute) and not code.is_stored_in(receiver.known, name)
+        given: list[Origin] = []
+        for argument in node.args:
+            value = self._value(argument.value if isinstance(argument, ast.Starred) else argument)
+            given += value.items if isinstance(argument, ast.Starred) and value.items else [value]
+        named = {keyword.arg or "**": self._value(keyword.value) for keyword in node.keywords}
+
+        if callee.known is Result:
+            parts = dict(zip(("value", "weight", "metrics"), given, strict=False)) | named
+            self.flow.metrics |= self._stores.reads(parts.pop("metrics", FRESH))
+            self.flow.result |= self._stores.reads(*parts.values()) | self._conditions
+            return FRESH
+        if type(callee.known) is code.CACHED_FUNCTION:
+            cache = code.object_root(callee.known, f"{name}()")
+            entry = self._stores.member(at((cache,), callee.known), Wildcard.ANY)
+            return entry.using(self._stores.reads(*given, *named.values()))
+        if issubclass(type(callee.known), type) and code.is_users_class(callee.known):
+            return self._construct(callee.known, given, named)
+        if choices := self._choices(callee, receiver, name if is_method else None):
+            results: list[Origin] = []
+            fitting = [(one, first) for one, first in choices if _takes(one.node, len(first) + len(given), named)]
+
+            def follow(one: Callee, first: list[Origin]) -> None:
+                results.append(self.enter(one, [*first, *given], named))
+
+            if fitting:
+                self._branches(*(partial(follow, *choice) for choice in fitting))
+                return either(results)
+        return self._library_call(node, name, receiver if is_method else None, callee, given, named, is_statement)
+
+    def _construct(self, kind: type, given: list[Origin], named: dict[str, Origin]) -> Origin:
+        """All the instances that a call makes are taken for their class, whose attributes they share."""
+        instance = at((code.object_root(kind, kind.__name__),), code.Instance(kind))
+        if found := _callee(code.attribute(kind, "__init__")):
+            self.enter(found, [instance, *given], named)
+            return instance
+        return instance.using(self._stores.reads(*given, *named.values()))
+
+    def _inherited(self, name: str) -> tuple[Origin, Origin]:
+        """`self`, and the method that `super().name` is."""
+        kind = code.outer_root(self._scope.function, "__class__").value()
+        bases = kind.__mro__[1:] if isinstance(kind, type) else ()
+        method = next((vars(base)[name] for base in bases if name in vars(base)), None)
+        return next(iter(self._scope.names.values()), FRESH), Origin(known=method)
+
+    def _choices(self, callee: Origin, receiver: Origin, method: str | None) -> list[tuple[Callee, list[Origin]]]:
+        """The app's functions that a call may enter, each with the arguments that come before the given ones."""
+        known = callee.known
+        if type(known) is Callee:
+            return [(known, [])]
+        if type(known) is MethodType:
+            owner = at((code.object_root(known.__self__, type(known.__self__).__name__),), known.__self__)
+            options = [(known.__func__, [owner])]
+        elif method is None:
+            options = [(known, []), (code.attribute(code.class_of(known), "__call__"), [callee])]
+        elif issubclass(type(receiver.known), type):
+            options = [(known, [receiver] if type(known) is classmethod else [])]
+        else:
+            # If the object is not there before the call, its method is known only by name.
+            is_known = known is not None or receiver.known is not None
+            is_lasting = any(map(outlives_call, receiver.places))
+            methods = [known] if is_known or not is_lasting else list(self._methods[method].values())
+            options = [(one, [] if type(one) is staticmethod else [receiver]) for one in methods]
+        return [(found, first) for thing, first in options if (found := _callee(thing))]
+
+    def _library_call(
+        self,
+        node: ast.Call,
+        name: str,
+        receiver: Origin | None,
+        callee: Origin,
+        given: list[Origin],
+        named: dict[str, Origin],
+        is_statement: bool,
+    ) -> Origin:
+        stores, operands, expressions = self._stores, list(given), list(node.args)
+        if receiver and isinstance(node.func, ast.Attribute):
+            operands, expressions = [receiver, *given], [node.func.value, *node.args]
+        subject, *others = operands or [FRESH]
+        if found := self._access(node, name, receiver is not None, operands, expressions, named):
+            return found
+        inputs = stores.reads(*others, *(value for key, value in named.items() if key != "out"))
+        if name not in _TRAINING:
+            used = inputs | stores.reads(subject)
+            passed = {place for one in operands for part in (one, *(one.items or ())) for place in part.places}
+            self._note_load({read.place for read in used} if is_statement else passed, used)
+        is_partial = any(one.arg == "strict" and not getattr(one.value, "value", True) for one in node.keywords)
+        is_reset = name in _RESETS and not is_partial and (is_statement or name not in ("apply", "assign", "update"))
+        if expressions and not is_gradient(expressions[0]) and (is_reset or name in ("set_weights", "compile")):
+            step = {"set_weights": Wildcard.WEIGHTS, "compile": OPTIMIZER}.get(name, Wildcard.ANY)
+            for part in self._updated_keys(node) if name == "update" else [step]:
+                self._store(expressions[0], subject, part, made_by(node, inputs))
+            return subject.using(inputs)
+        reads = inputs | stores.reads(subject, FRESH if receiver else callee)
+        # These change a model that the call does not name.
+        if name in _TRAINING or (is_statement and expressions and name.endswith("_") and is_gradient(expressions[0])):
+            self.flow.result |= {read._replace(is_training=True) for read in reads} | self._conditions
+        if receiver and (is_statement or name in _ADDITIONS):
+            if name in _ADDITIONS:
+                self._note_write(subject.places, reads)
+            self._mix_into(expressions[0], subject, inputs)
+            for place in subject.places if name == "append" and given else ():
+                stores.put((*place, Wildcard.LAST), given[0])
+        for keyword in node.keywords:
+            if keyword.arg == "out":
+                self._store(keyword.value, named["out"], Wildcard.ANY, made_by(node, reads))
+        return made_by(node, reads)
+
+    def _access(
+        self,
+        node: ast.Call,
+        name: str,
+        is_method: bool,
+        operands: list[Origin],
+        expressions: list[ast.expr],
+        named: dict[str, Origin],
+    ) -> Origin | None:
+        """The value of a call that only leads to an object's parts or puts them together. None for any other."""
+        stores = self._stores
+        subject, *others = operands or [FRESH]
+        if name in FORMS:
+            return FRESH
+        if name in _GLANCES or (is_method and name == "keys"):
+            return Origin(reads=stores.glance(subject))
+        if is_method and name in _VIEWS:
+            return subject
+        if name == "dict" and named and not (operands or "**" in named):
+            return self._record(node, named)
+        if name == "setattr" and len(operands) == len(expressions) == 3:
+            self._store(expressions[0], subject, self._step(expressions[1], others[0]), others[1])
+            return FRESH
+        if is_method and name == "values":
+            return Origin(items=(stores.member(subject, Wildcard.ANY),))
+        if name == "reversed":
+            return subject
+        if name in ("list", "tuple", "dict") and subject.items:
+            return Origin(items=(stores.member(either(subject.items), 1),)) if name == "dict" else subject
+        if name in ("zip", "enumerate") or (is_method and name == "items"):
+            members = [stores.member(one, Wildcard.ANY) for one in (operands if name == "zip" else [subject])]
+            return Origin(items=(Origin(items=tuple(members if name == "zip" else [FRESH, *members])),))
+        if is_method and name in ("parameters", "named_parameters", "modules", "children", "state_dict"):
+            each = stores.member(subject, Wildcard.WEIGHTS) if name not in ("modules", "children") else subject
+            return Origin(items=(Origin(items=(FRESH, each)) if name.startswith("named") else each,))
+        if (name == "getattr" or (is_method and name in _LOOKUPS)) and others and len(expressions) > 1:
+            found = stores.member(subject, self._step(expressions[1], others[0]))
+            return either([found, *others[1:]]).using(stores.reads(others[0]))
+        return None
+
+    def _updated_keys(self, node: ast.Call) -> list[object]:
+        keys: list[object] = [keyword.arg or Wildcard.ANY for keyword in node.keywords]
+        for argument in node.args:
+            written = argument.keys if isinstance(argument, ast.Dict) else [None]
+            keys += [self._step(key, self._value(key)) if key else Wildcard.ANY for key in written]
+        return keys
+
+    def _attribute(self, holder: Origin, name: str) -> Origin:
+        if code.is_users_module(holder.known):
+            return self._outer_variable(code.global_root(vars(holder.known), name))
+        known = code.attribute(holder.known, name)
+        if type(known) is property and (getter := _callee(known.fget)):
+            return self.enter(getter, [holder], {})
+        return self._stores.member(holder, name, known)
+
+
+def _callee(thing: Any) -> Callee | None:
+    function = code.users_function(thing)
+    node = function and code.definition(function.__code__)
+    return Callee(function, node) if function and node else None
+
+
+def _takes(node: code.Definition, given: int, named: dict[str, Origin]) -> bool:
+    signature = node.args
+    most = len(signature.posonlyargs) + len(signature.args)
+    has_enough = "**" in named or given + len(named) >= most - len(signature.defaults)
+    return has_enough and (given <= most or signature.vararg is not None)

@@ -1,0 +1,388 @@
+"""Following the expressions, assignments and statements of a function, with origins in place of values."""
+
+import ast
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from covey.federated.carryover import code
+from covey.federated.carryover.origins import FRESH, Origin, Stores, at, either, made_by
+from covey.federated.carryover.places import (
+    CLIENT,
+    Place,
+    Read,
+    Root,
+    Wildcard,
+    Write,
+    inside,
+    is_argument,
+    is_made,
+    outlives_call,
+)
+
+_MOST_STEPS = 20_000
+_LOOPS_FOLLOWED_TWICE = 2  # of those that lie in one another
+_MIXED_IN = object()  # a step that no real place has
+_TYPE_TESTS = ("isinstance", "hasattr", "is_tensor")
+# What these give does not depend on an array's contents.
+FORMS = {"shape", "dtype", "ndim", "size", "device", "numel", "zeros_like", "ones_like", "empty_like", "randn_like"}
+
+
+@dataclass
+class Flow:
+    """What a task does with the things that outlive its call."""
+
+    result: set[Read] = field(default_factory=set)  # what its value and weight may depend on
+    metrics: set[Read] = field(default_factory=set)
+    writes: set[Write] = field(default_factory=set)
+    loaded: set[Place] = field(default_factory=set)  # what the arguments may have been loaded into, wholly or not
+
+
+class TooLong(Exception):
+    """The source has more steps than are worth following."""
+
+
+class Callee(NamedTuple):
+    """One of the app's functions, with its source."""
+
+    function: FunctionType  # or the one that it is defined in
+    node: code.Definition
+    outer: "Scope | None" = None
+
+
+@dataclass
+class Scope:
+    """One call of one of the app's functions."""
+
+    function: FunctionType
+    outer: "Scope | None" = None
+    names: dict[str, Origin] = field(default_factory=dict)
+    shared: set[str] = field(default_factory=set)  # declared global or nonlocal
+    returns: list[Origin] = field(default_factory=list)
+    exits: list[Stores] = field(default_factory=list)
+    has_left: bool = False  # the branch that is being followed goes no further
+
+
+class Follower(ABC):
+    """Goes through statements in their order, and through both branches of an `if`. Calls are a subclass's job."""
+
+    def __init__(self, task: FunctionType) -> None:
+        self.flow = Flow()
+        self._scope, self._stores = Scope(task), Stores()
+        self._conditions = frozenset[Read]()
+        self._is_on_demand = False
+        self._steps = self._loops = 0
+
+    @abstractmethod
+    def _call(self, node: ast.Call, is_statement: bool = False) -> Origin: ...
+
+    @abstractmethod
+    def _attribute(self, holder: Origin, name: str) -> Origin: ...
+
+    # Expressions
+
+    def _value(self, node: ast.expr) -> Origin:
+        self._steps += 1
+        if self._steps > _MOST_STEPS:
+            raise TooLong
+        match node:
+            case ast.Name(name):
+                return self._variable(name)
+            case ast.Attribute(holder, name):
+                return FRESH if name in FORMS else self._attribute(self._value(holder), name)
+            case ast.Subscript(holder, key):
+                container, index = self._value(holder), self._value(key)
+                return self._stores.member(container, self._step(key, index)).using(self._stores.glance(index))
+            case ast.Call():
+                return self._call(node)
+            case ast.Tuple(items) if not any(isinstance(item, ast.Starred) for item in items):
+                return Origin(items=tuple(map(self._value, items)))
+            case ast.Dict(keys, values) if keys and all(isinstance(key, ast.Constant) for key in keys):
+                fields = zip(keys, map(self._value, values), strict=True)
+                return self._record(node, {getattr(key, "value", None): value for key, value in fields})
+            case ast.List(items) if items:
+                return self._list(node, [self._value(item) for item in items])
+            case ast.NamedExpr(target, expression):
+                self._assign(target, value := self._value(expression))
+                return value
+            case ast.Lambda():
+                return Origin(known=Callee(self._scope.function, node, self._scope))
+            case ast.Compare(left, [ast.In() | ast.NotIn()], [right]):
+                return Origin(reads=self._stores.reads(self._value(left)) | self._test(right))
+            case ast.Compare(tested, [ast.Is() | ast.IsNot()]) | ast.UnaryOp(ast.Not(), tested):
+                return Origin(reads=self._test(tested))
+            case ast.IfExp(test, body, otherwise):
+                with self._under(reads := self._test(test)):
+                    return either([self._value(body), self._value(otherwise)]).using(reads)
+            case ast.BoolOp(_, [head, *tail]):
+                first = self._value(head)
+                with self._under(self._stores.glance(first)):
+                    return either([first, *map(self._value, tail)])
+            case ast.ListComp() | ast.SetComp() | ast.GeneratorExp() | ast.DictComp():
+                return self._comprehension(node)
+            case ast.Yield(ast.expr() as expression):
+                self._scope.returns.append(Origin(items=(self._value(expression),)))
+                return FRESH
+        parts = [self._value(child) for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+        return made_by(node, self._stores.reads(*parts))
+
+    def _comprehension(self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp) -> Origin:
+        names, reads = dict(self._scope.names), frozenset[Read]()
+        for generator in node.generators:
+            sequence = self._value(generator.iter)
+            self._assign(generator.target, self._each(sequence))
+            reads = reads.union(self._stores.glance(sequence), *map(self._test, generator.ifs))
+        member = self._value(node.value if isinstance(node, ast.DictComp) else node.elt)
+        self._scope.names = names
+        return self._list(node, [member]).using(reads)
+
+    def _list(self, node: ast.expr, members: list[Origin]) -> Origin:
+        """A new list or dict. A change to one of its members is a change to the place that it came from."""
+        member = either(members)
+        if any(map(outlives_call, member.places)):
+            return Origin(items=(member,))
+        return made_by(node, self._stores.reads(member))
+
+    def _record(self, node: ast.expr, fields: dict[Any, Origin]) -> Origin:
+        """A new dict whose keys are spelled out, so that its entries are told apart."""
+        record = made_by(node, frozenset())
+        for key, value in fields.items():
+            self._store(node, record, key, value)
+        return record
+
+    def _each(self, sequence: Origin) -> Origin:
+        if issubclass(type(sequence.known), dict):
+            return Origin(reads=self._stores.glance(sequence))
+        return self._stores.member(sequence, Wildcard.ANY)
+
+    def _variable(self, name: str) -> Origin:
+        scope: Scope | None = self._scope
+        while scope:
+            if name in scope.names:
+                return scope.names[name]
+            scope = scope.outer
+        return self._outer_variable(code.outer_root(self._scope.function, name))
+
+    def _outer_variable(self, root: Root) -> Origin:
+        value = root.value()
+        if issubclass(type(value), ModuleType):
+            return Origin(known=value)
+        if issubclass(type(value), type):
+            return at((code.object_root(value, root.name),), value)
+        return self._stores.load((root,), value)
+
+    def _step(self, key: ast.expr, value: Origin) -> object:
+        if isinstance(key, ast.Constant) and isinstance(key.value, str | int):
+            return key.value
+        if isinstance(key, ast.UnaryOp) and ast.unparse(key) == "-1":
+            return Wildcard.LAST
+        is_clients = not value.places.isdisjoint({(CLIENT, "index"), (CLIENT, "name")})
+        return Wildcard.CLIENTS_OWN if is_clients else Wildcard.ANY
+
+    def _test(self, node: ast.expr) -> frozenset[Read]:
+        return self._stores.glance(self._value(node))
+
+    # Assignments
+
+    def _assign(self, target: ast.expr, value: Origin) -> None:
+        match target:
+            case ast.Attribute(_, "requires_grad"):
+                pass
+            case _ if is_gradient(target):  # an optimiser will apply it
+                self.flow.result |= self._stores.reads(value) | self._conditions
+            case ast.Name(name) if name not in self._scope.shared:
+                self._scope.names[name] = value.using(self._conditions)
+            case ast.Name(name) if self._scope.outer and name in self._scope.outer.names:
+                self._scope.outer.names[name] = value.using(self._conditions)
+            case ast.Name(name):
+                self._put((code.outer_root(self._scope.function, name),), value)
+            case ast.Tuple(targets) | ast.List(targets):
+                for index, one in enumerate(targets):
+                    self._assign(one, self._stores.member(value, index))
+            case ast.Starred(inner):
+                self._assign(inner, value)
+            case ast.Attribute(holder, name):
+                owner = self._value(holder)
+                if code.is_users_module(owner.known):
+                    self._put((code.global_root(vars(owner.known), name),), value)
+                else:
+                    self._store(holder, owner, name, value)
+            case ast.Subscript(holder, key):
+                container = self._value(holder)
+                if ast.unparse(key) in (":", "..."):
+                    self._overwrite(holder, container, value)
+                else:
+                    self._store(holder, container, self._step(key, self._value(key)), value)
+
+    def _overwrite(self, expression: ast.expr, holder: Origin, value: Origin) -> None:
+        """Replace an object's contents. If it is out of a collection that was not followed, it may be any source's."""
+        self._store(expression, holder, Wildcard.ANY, value)
+        if holder.places and all(is_made(place[0]) and len(place) > 1 for place in holder.places):
+            sources = (read.place for read in holder.reads if not read.is_shallow)
+            self._store(expression, Origin(frozenset(filter(outlives_call, sources))), Wildcard.ANY, value)
+
+    def _store(self, expression: ast.expr, holder: Origin, step: object, value: Origin) -> None:
+        self._note_load(set(holder.places) or {read.place for read in holder.reads}, self._stores.reads(value))
+        for place in holder.places:
+            self._put(inside(place, step), value)
+        if not holder.places:
+            self._mix_into(expression, holder, self._stores.reads(value) | self._conditions)
+
+    def _put(self, place: Place, value: Origin) -> None:
+        if place not in value.places:  # or else it is only put back
+            self._note_write(frozenset({place}), self._stores.reads(value))
+        earlier = self._stores.get(place)
+        if earlier and place[-1] is Wildcard.ANY:  # this may be another entry than the last time
+            value = value.using(frozenset(read for read in earlier.reads if not read.sees(place)))
+        # When a global is filled, as in `if calls == 1: data = load()`, does not decide what it is filled with.
+        self._stores.put(place, value if outlives_call(place) else value.using(self._conditions))
+
+    def _mix_into(self, expression: ast.expr, holder: Origin, reads: frozenset[Read]) -> None:
+        """From now on, an object also depends on `reads`."""
+        for place in holder.places if reads else ():
+            part = (*place, _MIXED_IN)
+            self._stores.put(part, (self._stores.get(part) or at(part)).using(reads))
+        if not holder.places and isinstance(expression, ast.Name) and expression.id in self._scope.names:
+            self._scope.names[expression.id] = self._scope.names[expression.id].using(reads)
+
+    def _note_load(self, places: set[Place], reads: frozenset[Read]) -> None:
+        if any(is_argument(read.place[0]) or read.place[:2] == (CLIENT, "state") for read in reads):
+            self.flow.loaded |= places
+
+    def _note_write(self, places: frozenset[Place], reads: frozenset[Read]) -> None:
+        self.flow.writes |= {Write(place, reads, self._conditions, self._is_on_demand) for place in places}
+
+    # Statements
+
+    def _block(self, statements: Sequence[ast.stmt]) -> None:
+        for statement in statements:
+            if not self._scope.has_left:
+                self._statement(statement)
+
+    def _statement(self, node: ast.stmt) -> None:
+        scope = self._scope
+        match node:
+            case ast.Assign(targets, expression):
+                value = self._value(expression)
+                for target in targets:
+                    self._assign(target, value)
+            case ast.AnnAssign(target, _, ast.expr() as expression):
+                self._assign(target, self._value(expression))
+            case ast.AugAssign(target, ast.Mult(), ast.Constant(0)):
+                self._store(target, self._value(target), Wildcard.ANY, FRESH)
+            case ast.AugAssign(target, _, expression):
+                self._change_in_place(target, self._value(expression))
+            case ast.Expr(ast.Call() as call):
+                self._call(call, is_statement=True)
+            case ast.Expr(expression):
+                self._value(expression)
+            case ast.Return(expression):
+                scope.returns.append((self._value(expression) if expression else FRESH).using(self._conditions))
+                scope.exits.append(self._stores.copy())
+                scope.has_left = True
+            case ast.Raise():
+                scope.has_left = True
+            case ast.Global(names) | ast.Nonlocal(names):
+                scope.shared.update(names)
+            case ast.Import(aliases):
+                for alias in aliases:
+                    name = alias.name if alias.asname else alias.name.partition(".")[0]
+                    scope.names[alias.asname or name] = Origin(known=sys.modules.get(name))
+            case ast.ImportFrom(str() as module, aliases, 0):
+                for alias in aliases:
+                    imported = self._attribute(Origin(known=sys.modules.get(module)), alias.name)
+                    scope.names[alias.asname or alias.name] = imported
+            case ast.FunctionDef(name):
+                scope.names[name] = Origin(known=Callee(scope.function, node, scope))
+            case ast.If(ast.Call(function), body, []) if self._loops and ast.unparse(function).endswith(_TYPE_TESTS):
+                self._block(body)  # such a loop picks out the members that need resetting
+                scope.has_left = False
+            case ast.If(test, body, otherwise):
+                returns = len(scope.returns)
+                with self._under(reads := self._test(test)):
+                    self._branches(partial(self._block, body), partial(self._block, otherwise))
+                if len(scope.returns) > returns:  # the rest of the function depends on it too
+                    self._conditions |= reads
+            case ast.For() | ast.While():
+                self._loop(node)
+            case ast.With(items, body):
+                for item in items:
+                    value = self._value(item.context_expr)
+                    if item.optional_vars:
+                        self._assign(item.optional_vars, value)
+                self._block(body)
+            case ast.Try(body, handlers, otherwise, final):
+                recoveries = (partial(self._recover, handler.body) for handler in handlers if _is_lookups(handler))
+                self._branches(partial(self._block, [*body, *otherwise]), *recoveries)
+                self._block(final)
+            case ast.Match(subject, cases):
+                with self._under(self._stores.reads(self._value(subject))):
+                    self._branches(*(partial(self._block, case.body) for case in cases))
+
+    def _change_in_place(self, target: ast.expr, operand: Origin) -> None:
+        old = self._value(target)
+        reads = self._stores.reads(old, operand)
+        if isinstance(target, ast.Name) and target.id not in self._scope.shared:
+            self._note_write(old.places, reads)
+            self._mix_into(target, old, self._stores.reads(operand) | self._conditions)
+        else:
+            self._assign(target, made_by(target, reads))
+
+    def _loop(self, node: ast.For | ast.While) -> None:
+        self._loops += 1
+        for _ in range(2 if self._loops <= _LOOPS_FOLLOWED_TWICE else 1):
+            sequence = self._value(node.iter if isinstance(node, ast.For) else node.test)
+            with self._under(self._stores.glance(sequence)):
+                if isinstance(node, ast.For):
+                    self._assign(node.target, self._each(sequence))
+                self._block(node.body)
+            self._scope.has_left = False
+        self._loops -= 1
+        self._block(node.orelse)
+
+    def _recover(self, body: Sequence[ast.stmt]) -> None:
+        was_on_demand, self._is_on_demand = self._is_on_demand, True
+        self._block(body)
+        self._is_on_demand = was_on_demand
+
+    def _branches(self, *branches: Callable[[], None]) -> None:
+        """Follow each from here, and go on with what any of them may leave."""
+        scope, names, stores = self._scope, self._scope.names, self._stores
+        ends = []
+        for branch in branches:
+            scope.names, self._stores, scope.has_left = dict(names), stores.copy(), False
+            branch()
+            if not scope.has_left:
+                ends.append((scope.names, self._stores))
+        scope.has_left = not ends
+        if ends:
+            every = {name for one, _ in ends for name in one}
+            scope.names = {name: either(one[name] for one, _ in ends if name in one) for name in every}
+            self._stores = Stores.joined([one for _, one in ends])
+
+    @contextmanager
+    def _under(self, reads: frozenset[Read]) -> Iterator[None]:
+        before, self._conditions = self._conditions, self._conditions | reads
+        yield
+        self._conditions = before
+
+
+def is_gradient(node: ast.expr) -> bool:
+    """Whether this is `x.grad` or `x.grad.data`."""
+    match node:
+        case ast.Attribute(_, "grad") | ast.Attribute(ast.Attribute(_, "grad"), "data"):
+            return True
+    return False
+
+
+def _is_lookups(handler: ast.ExceptHandler) -> bool:
+    """Whether a handler may be for an entry that is not there yet. Other failures are not followed."""
+    names = {node.id for node in ast.walk(handler.type) if isinstance(node, ast.Name)} if handler.type else None
+    return names is None or not names.isdisjoint(
+        {"KeyError", "IndexError", "LookupError", "AttributeError", "NameError"}
+    )

@@ -14,7 +14,7 @@ from covey.federated.hidden_state.syntax import FunctionTree, Mention, called, h
 
 _LOADING = re.compile("_?(set|load|assign|restore)(_.*)?|copy_|copyto")
 _WITHOUT_WEIGHTS = {"keys", "shape", "dtype", "device", "size", "numel", "zero_grad", "compile", "summary"}
-_GIVING_ITSELF = {"eval", "train", "requires_grad_", "to", "cpu", "cuda", "state_dict"}
+_GIVING_ITSELF = {"eval", "train", "requires_grad_", "to", "cpu", "cuda", "state_dict", "parameters"}
 _MOST_CALLS = 8  # that are followed, one inside the other
 
 
@@ -33,6 +33,18 @@ def reads_old_weights(mentions: Sequence[Mention], functions: Mapping[str, CodeT
     that are no part of its model.
     """
     return any(_Reader(mention, functions, others, 0).first_use() is _Use.READ for mention in mentions)
+
+
+def _store(statement: ast.AST) -> _Use:
+    """For an assignment to a part of the model. A constant, as in `net.training = False`, is no weight."""
+    if not isinstance(statement, ast.Assign):
+        return _Use.READ
+    return _Use.NONE if isinstance(statement.value, ast.Constant) else _Use.LOAD
+
+
+def _gives_itself(call: ast.AST, part: ast.AST) -> bool:
+    """Whether this call's result is still the model or its weights, as that of `net.eval()` is."""
+    return isinstance(call, ast.Call) and called(call) in (_GIVING_ITSELF if call.func is part else {"next"})
 
 
 class _Reader:
@@ -96,16 +108,22 @@ class _Reader:
                 if part is variable and attribute in self._others:
                     return _Use.NONE
                 if isinstance(parent.ctx, ast.Store):
-                    return _Use.LOAD if isinstance(tree.parents[parent], ast.Assign) else _Use.READ
+                    return _store(tree.parents[parent])
                 if attribute in _WITHOUT_WEIGHTS:
                     return _Use.NONE
-            elif not (isinstance(parent, ast.Call) and parent.func is part and called(parent) in _GIVING_ITSELF):
+            elif not _gives_itself(parent, part):
                 break
             part = parent
-        if isinstance(parent, ast.Expr):
+        if isinstance(parent, ast.Expr) or (isinstance(parent, ast.Assign) and is_name(parent.targets[0], variable.id)):
             return _Use.NONE
         if called(part) == "state_dict" and (isinstance(parent, ast.comprehension) or called(parent) == "zip"):
             return _Use.NONE  # only its keys
+        if isinstance(parent, ast.comprehension) and isinstance(parent.target, ast.Name):
+            inside = set(ast.walk(tree.parents[parent]))
+            uses = (
+                self._use(tree, one) for one in tree.reads(parent.target.id) if one in inside and one is not variable
+            )
+            return max(uses, default=_Use.NONE)
         if isinstance(parent, ast.Compare) and isinstance(parent.ops[0], ast.Is | ast.IsNot):
             return _Use.NONE
         call = tree.parents[parent] if isinstance(parent, ast.keyword) else parent
@@ -115,7 +133,7 @@ class _Reader:
         is_owner = call.func is part
         is_first_of_several = len(call.args) + len(call.keywords) > 1 and call.args[:1] == [part]
         name = "__call__" if call.func is variable else called(call)
-        if _LOADING.fullmatch(name) and (is_owner or is_first_of_several):
+        if name == "vector_to_parameters" or (_LOADING.fullmatch(name) and (is_owner or is_first_of_several)):
             return _Use.LOAD
         is_on_an_attribute = (
             is_owner and part is not variable and not is_name(getattr(part, "value", part), variable.id)

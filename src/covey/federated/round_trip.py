@@ -42,7 +42,7 @@ def undo_cast(result: Any, sent: Callable[[], Value], function: Callable[..., An
         return result
     arrays = {where: leaf for where, leaf in flatten(value).items() if _is_wide(leaf)}
     for dtype in ("bfloat16", "float16"):
-        cast = {where: array for where, array in arrays.items() if _fits_in(array, dtype)}
+        cast = {where: array for where, array in arrays.items() if _fits_in(_sample(array), dtype)}
         if _may_be_trained(cast.values(), arrays.values()):
             args, kwargs, *_ = sent()
             for argument in (*args, *kwargs.values()):
@@ -62,7 +62,7 @@ def _may_be_cast(value: Any) -> bool:
 
 def _may_be_trained(cast: Collection[Array], arrays: Collection[Array]) -> bool:
     """Many a model has a few arrays that are all zeros or ones, which fit in 16 bits and are no sign of a cast."""
-    if any(array.min() != array.max() for array in cast):
+    if any((_sample(array) != array.item(0)).any() for array in cast):
         return True
     return sum(array.size for array in cast if array.item(0)) > _LEAST_SHARE * sum(array.size for array in arrays)
 
@@ -76,9 +76,12 @@ def _through(array: Array, dtype: str) -> Array:
     return array.astype(dtype_named(dtype)).astype(array.dtype)
 
 
+def _sample(array: Array) -> Array:
+    return array.flat[:: max(array.size // _SAMPLED, 1) | 1]  # odd, so as not to keep to one column
+
+
 def _fits_in(array: Array, dtype: str) -> bool:
-    sample = array.flat[:: max(array.size // _SAMPLED, 1)]
-    return all(np.array_equal(part, _through(part, dtype)) for part in (sample, array))
+    return np.array_equal(array, _through(array, dtype))
 
 
 def _restored(
@@ -89,6 +92,8 @@ def _restored(
     for where, array in cast.items():
         before = model.get(where)
         if not (isinstance(before, np.ndarray) and (before.dtype, before.shape) == (array.dtype, array.shape)):
+            continue
+        if _fits_in(_sample(before), dtype) or not _fits_in(array, dtype):
             continue
         rounded = _through(before, dtype)
         is_changed = (rounded != before) & np.isfinite(rounded)

@@ -22,7 +22,7 @@ logger = logging.getLogger("covey")
 _MAX_STARTS = 5  # or a ServerApp that always crashes would be started for ever
 _STARTS, _BEGAN = "flower starts", "flower began"  # in the journal
 _BESIDE_CODE = "app"
-_PAUSE_FACTOR = 100
+_PAUSE_FACTOR = 500
 _NOT_FOR_THE_APP = (MODEL, BESIDE_THE_APPS, LAST_SENT, TIMELINE)
 
 
@@ -61,10 +61,10 @@ class Start:
 
     def rescue_files_if_due(self) -> None:
         """As `rescue_files`, but seldom enough to cost the run nothing. A cancel leaves no time for it."""
-        began = time.monotonic()
-        if began >= self._rescue_at:
+        if time.monotonic() >= self._rescue_at:
+            began = time.thread_time()  # which a busy machine does not stretch
             self.rescue_files()
-            self._rescue_at = began + (time.monotonic() - began) * _PAUSE_FACTOR
+            self._rescue_at = time.monotonic() + (time.thread_time() - began) * _PAUSE_FACTOR
 
     def _put_aside(self, aside: Path) -> None:
         """The app's own files are copied and not moved, since it may go on from a checkpoint among them."""

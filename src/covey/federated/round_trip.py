@@ -8,7 +8,7 @@ import inspect
 import linecache
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +22,8 @@ from covey.federated.layout import flatten, replace_leaves
 _LEAST_SHARE = 0.05  # of the weights that the cast has changed. With fewer left so, updates are far above a step
 _SURE_VALUES = 32  # so many different values are no round numbers that a task has come upon by chance
 _NAMES_16_BITS = re.compile(r"float16|bf16|fp16|\.half\(")
+_DIGITS = {"bfloat16": 8, "float16": 11}  # binary
+_HALF_STEPS = 2.0 ** _DIGITS["float16"]
 _SAMPLED = 64
 _WIDE = (np.dtype(np.float32), np.dtype(np.float64))
 
@@ -34,14 +36,14 @@ def undo_cast(result: Any, sent: Callable[[], Value], function: Callable[..., An
         sent: Gives its arguments as they were before it had them. It is seldom called.
         function: The task.
     """
-    if not (isinstance(result, Result) and _may_be_cast(result.value)):
+    if not (isinstance(result, Result) and _may_be_cast([result.value])):
         return result
     try:
         value = plain(result.value)
     except UnsupportedValue:  # vetting says so
         return result
     arrays = {where: leaf for where, leaf in flatten(value).items() if _is_wide(leaf)}
-    for dtype in ("bfloat16", "float16"):
+    for dtype in _DIGITS:
         cast = {where: array for where, array in arrays.items() if _fits_in(_sample(array), dtype)}
         if _may_be_trained(cast.values(), arrays.values()):
             args, kwargs, *_ = sent()
@@ -51,13 +53,18 @@ def undo_cast(result: Any, sent: Callable[[], Value], function: Callable[..., An
     return result
 
 
-def _may_be_cast(value: Any) -> bool:
-    """It runs for every result, so it looks at just one number of each array. Float16 has 11 digits, bfloat16 fewer."""
-    if type(value) is np.ndarray:
-        return value.dtype in _WIDE and value.size > 0 and (math.frexp(value.item(0))[0] * 2048).is_integer()
-    if isinstance(value, dict | list | tuple):
-        return any(map(_may_be_cast, value.values() if isinstance(value, dict) else value))
-    return hasattr(value, "shape") and not isinstance(value, np.generic)  # a framework's tensor
+def _may_be_cast(members: Iterable[Any]) -> bool:
+    """It runs for every result, so it looks at just one number of each array."""
+    for member in members:
+        if type(member) is np.ndarray:
+            if member.dtype.char in "fd" and member.size and math.frexp(member.item(0))[0] * _HALF_STEPS % 1 == 0:
+                return True
+        elif isinstance(member, (dict, list, tuple)):
+            if _may_be_cast(member.values() if isinstance(member, dict) else member):
+                return True
+        elif hasattr(member, "shape") and not isinstance(member, np.generic):  # a framework's tensor
+            return True
+    return False
 
 
 def _may_be_trained(cast: Collection[Array], arrays: Collection[Array]) -> bool:
@@ -81,7 +88,9 @@ def _sample(array: Array) -> Array:
 
 
 def _fits_in(array: Array, dtype: str) -> bool:
-    return np.array_equal(array, _through(array, dtype))
+    """Going by the digits, since a cast to bfloat16 would have every worker import ml_dtypes."""
+    whole = np.ldexp(np.frexp(array)[0], _DIGITS[dtype])
+    return np.array_equal(whole, np.rint(whole))
 
 
 def _restored(

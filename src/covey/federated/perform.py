@@ -63,7 +63,7 @@ class Stage:
         started = time.monotonic()
         try:
             if wrapped:
-                result = Wrapping.of(arguments).perform(guarded, client, terms, arguments, self.believed)
+                result = Wrapping.of(arguments).perform(guarded, task, client, terms, arguments, self.believed)
             else:
                 result = guarded(client, *args, **kwargs)
             if terms.deadline is not None and time.monotonic() - started > terms.deadline:

@@ -122,13 +122,20 @@ class Wrapping:
         return cls(steps, like and Layout.outlined(*like), given["relative"], cover and Step.from_value(cover))
 
     def perform(
-        self, task: Callable[..., Any], client: "CalledClient", terms: Terms, arguments: Value, believed: bool
+        self,
+        run: Callable[..., Any],
+        task: Callable[..., Any],
+        client: "CalledClient",
+        terms: Terms,
+        arguments: Value,
+        believed: bool,
     ) -> Result:
+        """Call `run` inside the steps. It runs `task`, which is the app's own function."""
         basis = self.basis(terms, arguments)
 
         def call() -> Any:
             args, kwargs = values.copy(arguments[:2])
-            result = task(client, *args, **kwargs)
+            result = run(client, *args, **kwargs)
             return undo_cast(result, lambda: arguments, task) if self.relative and terms.moment.round else result
 
         inner: Inner = call

@@ -12,7 +12,7 @@ from covey.core.values import Value
 from covey.federated.carryover import snapshot
 from covey.federated.carryover.flow import flow_of
 from covey.federated.carryover.follower import Flow
-from covey.federated.carryover.places import Place, Read, Write, outlives_call, overlap
+from covey.federated.carryover.places import OPTIMIZER, Place, Read, Write, outlives_call, overlap
 from covey.federated.carryover.snapshot import Part, PartKind
 from covey.federated.client import Client, Result
 from covey.federated.hidden_state.fingerprints import is_optimizer
@@ -162,6 +162,7 @@ def _describe(place: Place, before: dict[Place, Part], after: dict[Place, Part])
     has_attributes = (PartKind.OBJECT, PartKind.NETWORK)
     steps = (f".{place[len(one)]}" if after[one].kind in has_attributes else "[...]" for one in shown)
     name = (place[0].name + "".join(steps)).replace("()[...]", "()")
+    name += f".{OPTIMIZER}" if OPTIMIZER in place[len(shown) + 1 :] else ""
     if part.kind is not PartKind.PARAMETER:
         return _Carried(part.kind, name, depth)
     network = next((one for one in holders if after[one].kind is PartKind.NETWORK), None)

@@ -6,10 +6,11 @@ which are exactly the rounding of the weight that was sent. Such a result gets b
 
 import inspect
 import linecache
-import math
 import re
-from collections.abc import Callable, Collection, Iterable
+import sys
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,8 @@ _LEAST_SHARE = 0.05  # of the weights that the cast has changed. With fewer left
 _SURE_VALUES = 32  # so many different values are no round numbers that a task has come upon by chance
 _NAMES_16_BITS = re.compile(r"float16|bf16|fp16|\.half\(")
 _DIGITS = {"bfloat16": 8, "float16": 11}  # binary
-_HALF_STEPS = 2.0 ** _DIGITS["float16"]
+_SPLITTER = 2.0 ** (53 - _DIGITS["float16"]) + 1  # Veltkamp's, which rounds a float to so many digits
+_CASTING_MODULES = ("torch", "tensorflow", "ml_dtypes")  # JAX imports the last
 _SAMPLED = 64
 _WIDE = (np.dtype(np.float32), np.dtype(np.float64))
 
@@ -36,7 +38,10 @@ def undo_cast(result: Any, sent: Callable[[], Value], function: Callable[..., An
         sent: Gives its arguments as they were before it had them. It is seldom called.
         function: The task.
     """
-    if not (isinstance(result, Result) and _may_be_cast([result.value])):
+    # Without a framework a task may be so quick that the look would show, and it has to name the type to cast to it.
+    if sys.modules.keys().isdisjoint(_CASTING_MODULES) and not _names_16_bits(function):
+        return result
+    if not (isinstance(result, Result) and _may_be_cast(result.value)):
         return result
     try:
         value = plain(result.value)
@@ -53,16 +58,17 @@ def undo_cast(result: Any, sent: Callable[[], Value], function: Callable[..., An
     return result
 
 
-def _may_be_cast(members: Iterable[Any]) -> bool:
-    """It runs for every result, so it looks at just one number of each array."""
-    for member in members:
+def _may_be_cast(value: Any) -> bool:
+    """It runs for every result, so it looks at one number of each array."""
+    for member in value.values() if type(value) is dict else value if type(value) in (list, tuple) else (value,):
         if type(member) is np.ndarray:
-            if member.dtype.char in "fd" and member.size and math.frexp(member.item(0))[0] * _HALF_STEPS % 1 == 0:
+            first = member.item(0) if member.size else None
+            if type(first) is float and first * _SPLITTER - (first * _SPLITTER - first) == first:
                 return True
-        elif isinstance(member, (dict, list, tuple)):
-            if _may_be_cast(member.values() if isinstance(member, dict) else member):
+        elif type(member) in (dict, list, tuple):
+            if _may_be_cast(member):
                 return True
-        elif hasattr(member, "shape") and not isinstance(member, np.generic):  # a framework's tensor
+        elif isinstance(member, Mapping | tuple) or getattr(member, "ndim", 0):  # a state dict, or a tensor
             return True
     return False
 
@@ -116,6 +122,7 @@ def _restored(
     return restored if different >= _SURE_VALUES or _names_16_bits(function) else {}
 
 
+@lru_cache
 def _names_16_bits(function: Callable[..., Any]) -> bool:
     code = getattr(inspect.unwrap(function), "__code__", None)
     return bool(code and any(map(_NAMES_16_BITS.search, linecache.getlines(code.co_filename))))

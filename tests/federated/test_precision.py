@@ -174,6 +174,21 @@ def test_small_updates_outlast_a_task_that_casts_the_model_down_and_back(first, 
     np.testing.assert_allclose(steps, ROUNDS * 2 / 7, atol=0.6)
 
 
+@pytest.mark.parametrize("options", [{"relative": False}, {"aggregate": fed.Sum()}], ids=str)
+def test_rounding_that_is_meant_is_left_as_it_is(options):
+    weights = np.linspace(1.1, 1.5, 300, dtype=np.float32)
+
+    def quantize(client, model):
+        return Result(model.astype(np.float16).astype(np.float32))
+
+    def server(run, quantize):
+        for _ in run.rounds(1):
+            rounded = run.gather(quantize.bind(weights), **options).value
+        return {"w": rounded}
+
+    assert run_server(server, quantize, clients=1).model["w"].tolist() == weights.astype(np.float16).tolist()
+
+
 def test_a_cast_is_undone_only_where_it_is_certain():
     silent = eval("lambda: None")  # it has no source that could name a dtype
 

@@ -6,11 +6,11 @@ which are exactly the rounding of the weight that was sent. Such a result gets b
 
 import inspect
 import linecache
+import logging
 import re
-import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,13 @@ from covey.core.values import UnsupportedValue, Value, Where, plain
 from covey.federated.client import Result
 from covey.federated.layout import flatten, replace_leaves
 
+logger = logging.getLogger("covey")
+
 _LEAST_SHARE = 0.05  # of the weights that the cast has changed. With fewer left so, updates are far above a step
 _SURE_VALUES = 32  # so many different values are no round numbers that a task has come upon by chance
 _NAMES_16_BITS = re.compile(r"float16|bf16|fp16|\.half\(")
 _DIGITS = {"bfloat16": 8, "float16": 11}  # binary
 _SPLITTER = 2.0 ** (53 - _DIGITS["float16"]) + 1  # Veltkamp's, which rounds a float to so many digits
-_CASTING_MODULES = ("torch", "tensorflow", "ml_dtypes")  # JAX imports the last
 _SAMPLED = 64
 _WIDE = (np.dtype(np.float32), np.dtype(np.float64))
 
@@ -38,9 +39,6 @@ def undo_cast(result: Any, sent: Callable[[], Value], function: Callable[..., An
         sent: Gives its arguments as they were before it had them. It is seldom called.
         function: The task.
     """
-    # Without a framework a task may be so quick that the look would show, and it has to name the type to cast to it.
-    if sys.modules.keys().isdisjoint(_CASTING_MODULES) and not _names_16_bits(function):
-        return result
     if not (isinstance(result, Result) and _may_be_cast(result.value)):
         return result
     try:
@@ -54,8 +52,18 @@ def undo_cast(result: Any, sent: Callable[[], Value], function: Callable[..., An
             args, kwargs, *_ = sent()
             for argument in (*args, *kwargs.values()):
                 if restored := _restored(cast, flatten(argument), dtype, function):
+                    _tell(dtype)
                     return replace(result, value=replace_leaves(value, restored))
     return result
+
+
+@cache
+def _tell(dtype: str) -> None:
+    logger.warning(
+        "a task has cast the model to %s and back; what the cast took is added to its result, or small updates would "
+        "be lost. If the rounding is meant, as in a study of compression, pass relative=False",
+        dtype,
+    )
 
 
 def _may_be_cast(value: Any) -> bool:

@@ -104,7 +104,7 @@ class Wrapping:
 
     def around(self, args: Value, kwargs: Value) -> Value:
         """The arguments of an exchange."""
-        if not (self.steps or self.cover):
+        if self.relative and not (self.steps or self.cover):
             return args, kwargs
         wrapping = {
             "steps": [step.to_value() for step in self.steps],

@@ -187,6 +187,33 @@ def train(client, model):
     return step(model, x * gradient(client, model))
 """,
     ),
+    "momentum that only the first round resets": (
+        "velocity",
+        """
+velocity = {}
+def train(client, model):
+    if client.round == 1:
+        velocity[client.index] = 0
+    velocity[client.index] = 0.9 * velocity[client.index] + gradient(client, model)
+    return step(model, velocity[client.index])
+""",
+    ),
+    "momentum under a decorator and a setting": (
+        "velocity",
+        """
+velocity = np.zeros(3)
+def timed(task):
+    @functools.wraps(task)
+    def wrapper(*args, **kwargs):
+        return task(*args, **kwargs)
+    return wrapper
+@timed
+def train(client, model, is_heavy=True):
+    if is_heavy:
+        velocity[:] = 0.9 * velocity + gradient(client, model)
+    return step(model, velocity)
+""",
+    ),
     "a library that changes it": (
         "velocity",
         """
@@ -345,6 +372,117 @@ def train(client, model):
     found = work(client, model)
     losses[client.index] += found["direction"].sum()
     return Result(step(model, found["direction"]).value, 1, {"calls": found["calls"], "loss": losses.sum()})
+""",
+    "a count beside the result in a record": """
+@dataclasses.dataclass
+class Report:
+    model: dict
+    calls: int
+Pair, calls = collections.namedtuple("Pair", "model calls"), 0
+def train(client, model):
+    global calls
+    calls += 1
+    report = Report(step(model, gradient(client, model)).value, calls)
+    first, _ = Pair(report.model, calls=report.calls)
+    second, count = [first, calls]
+    return Result(**{"value": second, "metrics": {"calls": count}})
+""",
+    "resets in a decorator, a `with` and a setter": """
+total = np.zeros(3)
+def from_zero(task):
+    @functools.wraps(task)
+    def wrapper(*args, **kwargs):
+        total[:] = 0
+        return task(*args, **kwargs)
+    return wrapper
+class Sum:
+    def __enter__(self):
+        self.first = np.zeros(3)
+    def __exit__(self, *error):
+        pass
+    def _start(self, array):
+        self.second = array.copy()
+    start = property(fset=_start)
+sums = Sum()
+@from_zero
+def train(client, model):
+    with sums:
+        sums.first += gradient(client, model)
+    sums.start = sums.first
+    sums.second /= 2
+    np.add(total, sums.second, out=total)
+    return step(model, 2 * total)
+""",
+    "entries that are deleted": """
+parts, popped, deleted = [], {}, {}
+def train(client, model):
+    del parts[:]
+    popped.pop("v", None)
+    if "v" in deleted:
+        del deleted["v"]
+    parts.append(gradient(client, model))
+    popped["v"] = popped.get("v", 0) + sum(parts)
+    deleted["v"] = deleted.get("v", 0) + popped["v"]
+    return step(model, deleted["v"])
+""",
+    "resets by a setting and in the first step": """
+total, velocity = np.zeros(3), None
+def train(client, model, keep=False):
+    global velocity
+    if not keep:
+        total[:] = 0
+    for epoch in range(1):
+        if epoch == 0:
+            velocity = gradient(client, model)
+        else:
+            velocity = 0.9 * velocity + gradient(client, model)
+    total[:] = total + velocity
+    return step(model, total)
+""",
+    "caches that are sized by the arguments": """
+shards, ones = [], None
+class Single:
+    instance = None
+    def __init__(self, size):
+        self.ones = np.ones(size)
+def train(client, model):
+    global ones
+    while len(shards) <= client.index:
+        shards.append(len(shards) + 1.0)
+    if ones is None:
+        made = np.ones(len(model["w"]))
+        ones = made
+    if Single.instance is None:
+        Single.instance = Single(len(model["w"]))
+    return step(model, ones * Single.instance.ones * (model["w"] - shards[client.index]))
+""",
+    "a buffer that is filled out of sight": """
+first, second = np.zeros(3), np.zeros(3)
+def fill():
+    second[:] = first
+methods = {"plain": fill}
+def train(client, model, method="plain"):
+    np.subtract(model["w"], client.index + 1, first)
+    methods[method]()
+    return step(model, (first + second) / 2)
+""",
+    "a buffer with two names": """
+flat = np.zeros(6)
+w = flat[:3]
+def train(client, model):
+    flat[:] = np.tile(model["w"], 2)
+    w[:] -= 0.1 * (w - client.index - 1)
+    return Result({"w": w.copy()})
+""",
+    "a class that cannot be hashed": """
+class Comparable(type):
+    def __eq__(cls, other):
+        return cls is other
+class Options(metaclass=Comparable):
+    scale = 1.0
+options = Options()
+def train(client, model):
+    return step(model, options.scale * gradient(client, model))
 """,
     "a generator": """
 rng = np.random.default_rng()
@@ -553,6 +691,34 @@ def train(client, model):
     mine.load(model)
     mine.train(client.index + 1)
     return Result(get_weights(mine.net))
+""",
+    "a trainer that shares its network and optimiser": """
+class Trainer:
+    def __init__(self, net, optimizer):
+        self.net, self.optimizer = net, optimizer
+net = Net()
+optimizer = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9)
+trainer = Trainer(net, optimizer)
+def train(client, model):
+    set_weights(net, model)
+    if optimizer.state:
+        optimizer.state.clear()
+    return descend(trainer.net, trainer.optimizer, client)
+""",
+    "a whole network that starts anew": """
+net = Personal()
+first = tensors(get_weights(net))
+def train(client, model):
+    net.load_state_dict(first, strict=False)
+    net.load_state_dict(tensors(model), strict=False)
+    return descend(net, torch.optim.SGD(net.parameters(), lr=0.1), client)
+""",
+    "a head that is replaced": """
+net = Personal()
+def train(client, model):
+    net.load_state_dict(tensors(model), strict=False)
+    net.head = torch.nn.Linear(1, 1).double()
+    return descend(net, torch.optim.SGD(net.parameters(), lr=0.1), client)
 """,
     "a frozen part": """
 @functools.cache

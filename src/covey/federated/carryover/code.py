@@ -9,7 +9,7 @@ import linecache
 import sys
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 from covey.federated.carryover.places import Root
 from covey.federated.hidden_state.fingerprints import is_users
@@ -33,12 +33,16 @@ def class_of(thing: object) -> type:
 
 
 def users_function(thing: Any) -> FunctionType | None:
-    """The app's own function that this is, under its decorators."""
+    """The app's own function that this is, under any decorators that are not the app's."""
     if type(thing) in (Task, staticmethod, classmethod, FunctionType):
-        function = inspect.unwrap(thing)
-        if type(function) is FunctionType and is_users(function.__code__.co_filename):
+        function = inspect.unwrap(thing, stop=_is_users_function)
+        if _is_users_function(function):
             return function
     return None
+
+
+def _is_users_function(thing: object) -> TypeGuard[FunctionType]:
+    return type(thing) is FunctionType and is_users(thing.__code__.co_filename)
 
 
 def is_users_module(thing: object) -> bool:

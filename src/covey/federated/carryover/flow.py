@@ -4,15 +4,16 @@ A library's function is taken to use all that it is given, unless its name is on
 """
 
 import ast
+import inspect
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from covey.federated.carryover import code
-from covey.federated.carryover.follower import FORMS, Callee, Flow, Follower, Scope, TooLong, is_gradient
+from covey.federated.carryover.follower import FORMS, Callee, Flow, Follower, Scope, is_given, is_gradient
 from covey.federated.carryover.origins import FRESH, Origin, Stores, at, either, made_by
 from covey.federated.carryover.places import (
     ARGUMENT,
@@ -26,29 +27,32 @@ from covey.federated.client import Result
 
 _MOST_DEPTH = 12
 
+_RESULT_FIELDS = ("value", "weight", "metrics")
 _GLANCES = {"len", "hasattr", "isinstance", "bool"}
 _VIEWS = {"to", "cpu", "cuda", "detach", "train", "eval", "view", "reshape", "ravel", "numpy"}
 _LOOKUPS = {"get", "setdefault", "pop"}
 _ADDITIONS = {"append", "appendleft", "extend", "insert", "add_", "sub_", "mul_"}
+_CHANGING_ARGUMENT = {"shuffle", "at"}  # their first
 _TRAINING = {"step", "backward", "fit", "partial_fit", "train_on_batch", "apply_gradients"}
 # Each replaces the contents of the object that it is called on, or else of its first argument.
 _RESETS = {
     *("clear", "fill", "copyto", "update", "assign", "load_state_dict", "reset_parameters", "apply"),
+    *("__init__", "__setstate__"),
     *("copy_", "fill_", "zero_", "zeros_", "ones_", "constant_", "normal_", "uniform_", "trunc_normal_", "orthogonal_"),
     *("xavier_uniform_", "xavier_normal_", "kaiming_uniform_", "kaiming_normal_"),
 }
 
 
 def flow_of(task: object) -> Flow:
-    """Nothing is found in a task that is not the app's own, that has no source, or that is too long to follow."""
-    function = code.users_function(task)
-    if function and (node := code.definition(function.__code__)):
-        names = [one.arg for one in (*node.args.posonlyargs, *node.args.args)]
-        given = [at((Root((ARGUMENT, name), name),)) for name in names[1:] or ["args"]]
-        named = {one.arg: at((Root((ARGUMENT, one.arg), one.arg),)) for one in node.args.kwonlyargs}
-        follower = _CallFollower(function)
-        with suppress(TooLong, RecursionError):
-            follower.enter(Callee(function, node), [at((CLIENT,)), *given], named)
+    """Nothing is found in a task that is not the app's own, that has no source, or that cannot be followed."""
+    with suppress(Exception):  # whatever is not understood has to run
+        if callee := _callee(task):
+            function: Any = callee.function
+            follower = _CallFollower(function)
+            signature = inspect.getfullargspec(inspect.unwrap(function))
+            given = [at((Root((ARGUMENT, name), name),)) for name in signature.args[1:] or ["args"]]
+            named = {name: at((Root((ARGUMENT, name), name),)) for name in signature.kwonlyargs}
+            follower.enter(callee, [at((CLIENT,)), *given], named)
             return follower.flow
     return Flow()
 
@@ -102,7 +106,8 @@ class _CallFollower(Follower):
                 callee = self._attribute(receiver := self._value(holder), name)
             case _:
                 receiver, callee = FRESH, self._value(target)
-        is_method = isinstance(target, ast.Attribute) and not code.is_stored_in(receiver.known, name)
+        is_of_a_layer = name == "reset_parameters" and callee.known is None  # which is taken for its network
+        is_method = isinstance(target, ast.Attribute) and (is_of_a_layer or not code.is_stored_in(receiver.known, name))
         given: list[Origin] = []
         for argument in node.args:
             value = self._value(argument.value if isinstance(argument, ast.Starred) else argument)
@@ -110,7 +115,9 @@ class _CallFollower(Follower):
         named = {keyword.arg or "**": self._value(keyword.value) for keyword in node.keywords}
 
         if callee.known is Result:
-            parts = dict(zip(("value", "weight", "metrics"), given, strict=False)) | named
+            spread = named.pop("**", FRESH)
+            parts = {field: self._stores.member(spread, field) for field in _RESULT_FIELDS}
+            parts |= dict(zip(_RESULT_FIELDS, given, strict=False)) | named
             self.flow.metrics |= self._stores.reads(parts.pop("metrics", FRESH))
             self.flow.result |= self._stores.reads(*parts.values()) | self._conditions
             return FRESH
@@ -118,8 +125,10 @@ class _CallFollower(Follower):
             cache = code.object_root(callee.known, f"{name}()")
             entry = self._stores.member(at((cache,), callee.known), Wildcard.ANY)
             return entry.using(self._stores.reads(*given, *named.values()))
+        if callee.known is SimpleNamespace and "**" not in named:
+            return self._record(node, named)
         if issubclass(type(callee.known), type) and code.is_users_class(callee.known):
-            return self._construct(callee.known, given, named)
+            return self._construct(node, callee.known, given, named)
         if choices := self._choices(callee, receiver, name if is_method else None):
             results: list[Origin] = []
             fitting = [(one, first) for one, first in choices if _takes(one.node, len(first) + len(given), named)]
@@ -132,13 +141,22 @@ class _CallFollower(Follower):
                 return either(results)
         return self._library_call(node, name, receiver if is_method else None, callee, given, named, is_statement)
 
-    def _construct(self, kind: type, given: list[Origin], named: dict[str, Origin]) -> Origin:
+    def _construct(self, node: ast.Call, kind: type, given: list[Origin], named: dict[str, Origin]) -> Origin:
         """All the instances that a call makes are taken for their class, whose attributes they share."""
         instance = at((code.object_root(kind, kind.__name__),), code.Instance(kind))
         if found := _callee(code.attribute(kind, "__init__")):
             self.enter(found, [instance, *given], named)
             return instance
+        if (fields := code.attribute(kind, "__match_args__")) and "**" not in named:  # a dataclass or a named tuple
+            values: dict[Any, Origin] = dict(zip(fields, given, strict=False)) | named
+            if issubclass(kind, tuple):
+                values |= {fields.index(field): value for field, value in values.items()}
+            return Origin(self._record(node, values).places, known=instance.known)
         return instance.using(self._stores.reads(*given, *named.values()))
+
+    def _follow_method(self, method: object, *given: Origin) -> Origin | None:
+        found = _callee(method)
+        return self.enter(found, given, {}) if found else None
 
     def _inherited(self, name: str) -> tuple[Origin, Origin]:
         """`self`, and the method that `super().name` is."""
@@ -188,9 +206,12 @@ class _CallFollower(Follower):
             used = inputs | stores.reads(subject)
             passed = {place for one in operands for part in (one, *(one.items or ())) for place in part.places}
             self._note_load({read.place for read in used} if is_statement else passed, used)
-        is_partial = any(one.arg == "strict" and not getattr(one.value, "value", True) for one in node.keywords)
+        is_lenient = any(one.arg == "strict" and not getattr(one.value, "value", True) for one in node.keywords)
+        is_partial = is_lenient and is_given(inputs)  # from anywhere else, it is not known what is left out
         is_reset = name in _RESETS and not is_partial and (is_statement or name not in ("apply", "assign", "update"))
         if expressions and not is_gradient(expressions[0]) and (is_reset or name in ("set_weights", "compile")):
+            if name == "update" and subject.items and not is_given(inputs):  # a `state_dict()`, as from a file
+                subject = either(subject.items)
             step = {"set_weights": Wildcard.WEIGHTS, "compile": OPTIMIZER}.get(name, Wildcard.ANY)
             for part in self._updated_keys(node) if name == "update" else [step]:
                 self._store(expressions[0], subject, part, made_by(node, inputs))
@@ -199,9 +220,12 @@ class _CallFollower(Follower):
         # These change a model that the call does not name.
         if name in _TRAINING or (is_statement and expressions and name.endswith("_") and is_gradient(expressions[0])):
             self.flow.result |= {read._replace(is_training=True) for read in reads} | self._conditions
+        if name in _CHANGING_ARGUMENT and is_statement and given:
+            self._note_write(given[0].places, reads)
         if receiver and (is_statement or name in _ADDITIONS):
             if name in _ADDITIONS:
-                self._note_write(subject.places, reads)
+                is_filling = any(read.place in subject.places for read in self._conditions)  # as under `if not shards`
+                self._note_write(subject.places, inputs if is_filling else reads)
             self._mix_into(expressions[0], subject, inputs)
             for place in subject.places if name == "append" and given else ():
                 stores.put((*place, Wildcard.LAST), given[0])
@@ -246,7 +270,10 @@ class _CallFollower(Follower):
             each = stores.member(subject, Wildcard.WEIGHTS) if name not in ("modules", "children") else subject
             return Origin(items=(Origin(items=(FRESH, each)) if name.startswith("named") else each,))
         if (name == "getattr" or (is_method and name in _LOOKUPS)) and others and len(expressions) > 1:
-            found = stores.member(subject, self._step(expressions[1], others[0]))
+            found = stores.member(subject, step := self._step(expressions[1], others[0]))
+            if name == "pop":
+                found = Origin(reads=stores.reads(found))
+                self._store(expressions[0], subject, step, FRESH)
             return either([found, *others[1:]]).using(stores.reads(others[0]))
         return None
 
@@ -261,8 +288,8 @@ class _CallFollower(Follower):
         if code.is_users_module(holder.known):
             return self._outer_variable(code.global_root(vars(holder.known), name))
         known = code.attribute(holder.known, name)
-        if type(known) is property and (getter := _callee(known.fget)):
-            return self.enter(getter, [holder], {})
+        if type(known) is property and (value := self._follow_method(known.fget, holder)):
+            return value
         return self._stores.member(holder, name, known)
 
 

@@ -28,6 +28,7 @@ from covey.federated.carryover.places import (
 _MOST_STEPS = 20_000
 _LOOPS_FOLLOWED_TWICE = 2  # of those that lie in one another
 _MIXED_IN = object()  # a step that no real place has
+_LOOKUP_ERRORS = {"KeyError", "IndexError", "LookupError", "AttributeError", "NameError"}
 _TYPE_TESTS = ("isinstance", "hasattr", "is_tensor")
 # What these give does not depend on an array's contents.
 FORMS = {"shape", "dtype", "ndim", "size", "device", "numel", "zeros_like", "ones_like", "empty_like", "randn_like"}
@@ -76,13 +77,17 @@ class Follower(ABC):
         self._scope, self._stores = Scope(task), Stores()
         self._conditions = frozenset[Read]()
         self._is_on_demand = False
-        self._steps = self._loops = 0
+        self._steps = 0
+        self._loops: list[ast.For | ast.While] = []
 
     @abstractmethod
     def _call(self, node: ast.Call, is_statement: bool = False) -> Origin: ...
 
     @abstractmethod
     def _attribute(self, holder: Origin, name: str) -> Origin: ...
+
+    @abstractmethod
+    def _follow_method(self, method: object, *given: Origin) -> Origin | None: ...
 
     # Expressions
 
@@ -95,6 +100,8 @@ class Follower(ABC):
                 return self._variable(name)
             case ast.Attribute(holder, name):
                 return FRESH if name in FORMS else self._attribute(self._value(holder), name)
+            case ast.Subscript(holder, ast.Slice() as key):
+                return self._value(holder).using(self._test(key))
             case ast.Subscript(holder, key):
                 container, index = self._value(holder), self._value(key)
                 return self._stores.member(container, self._step(key, index)).using(self._stores.glance(index))
@@ -105,6 +112,8 @@ class Follower(ABC):
             case ast.Dict(keys, values) if keys and all(isinstance(key, ast.Constant) for key in keys):
                 fields = zip(keys, map(self._value, values), strict=True)
                 return self._record(node, {getattr(key, "value", None): value for key, value in fields})
+            case ast.List([_, _, *_] as items) if not any(isinstance(item, ast.Starred) for item in items):
+                return self._record(node, dict(enumerate(map(self._value, items))))
             case ast.List(items) if items:
                 return self._list(node, [self._value(item) for item in items])
             case ast.NamedExpr(target, expression):
@@ -149,7 +158,7 @@ class Follower(ABC):
         return made_by(node, self._stores.reads(member))
 
     def _record(self, node: ast.expr, fields: dict[Any, Origin]) -> Origin:
-        """A new dict whose keys are spelled out, so that its entries are told apart."""
+        """A new object whose keys or fields are spelled out, so that its entries are told apart."""
         record = made_by(node, frozenset())
         for key, value in fields.items():
             self._store(node, record, key, value)
@@ -210,6 +219,8 @@ class Follower(ABC):
                 owner = self._value(holder)
                 if code.is_users_module(owner.known):
                     self._put((code.global_root(vars(owner.known), name),), value)
+                elif type(found := code.attribute(owner.known, name)) is property:
+                    self._follow_method(found.fset, owner, value)
                 else:
                     self._store(holder, owner, name, value)
             case ast.Subscript(holder, key):
@@ -251,7 +262,7 @@ class Follower(ABC):
             self._scope.names[expression.id] = self._scope.names[expression.id].using(reads)
 
     def _note_load(self, places: set[Place], reads: frozenset[Read]) -> None:
-        if any(is_argument(read.place[0]) or read.place[:2] == (CLIENT, "state") for read in reads):
+        if is_given(reads):
             self.flow.loaded |= places
 
     def _note_write(self, places: frozenset[Place], reads: frozenset[Read]) -> None:
@@ -277,6 +288,9 @@ class Follower(ABC):
                 self._store(target, self._value(target), Wildcard.ANY, FRESH)
             case ast.AugAssign(target, _, expression):
                 self._change_in_place(target, self._value(expression))
+            case ast.Delete(targets):
+                for target in targets:
+                    self._assign(target, FRESH)
             case ast.Expr(ast.Call() as call):
                 self._call(call, is_statement=True)
             case ast.Expr(expression):
@@ -302,17 +316,23 @@ class Follower(ABC):
             case ast.If(ast.Call(function), body, []) if self._loops and ast.unparse(function).endswith(_TYPE_TESTS):
                 self._block(body)  # such a loop picks out the members that need resetting
                 scope.has_left = False
+            case ast.If(ast.Compare(ast.Name(name), [ast.Eq()], [ast.Constant(0)])) if self._is_counter(name):
+                for block in (node.body, node.orelse):  # for the first pass, and for the later ones
+                    self._block(block)
+                    scope.has_left = False
             case ast.If(test, body, otherwise):
                 returns = len(scope.returns)
                 with self._under(reads := self._test(test)):
-                    self._branches(partial(self._block, body), partial(self._block, otherwise))
+                    branches = partial(self._block, body), partial(self._block, otherwise)
+                    self._branches(*branches, may_keep=partial(self._may_keep, test, reads))
                 if len(scope.returns) > returns:  # the rest of the function depends on it too
                     self._conditions |= reads
             case ast.For() | ast.While():
                 self._loop(node)
             case ast.With(items, body):
                 for item in items:
-                    value = self._value(item.context_expr)
+                    manager = self._value(item.context_expr)
+                    value = self._follow_method(code.attribute(manager.known, "__enter__"), manager) or manager
                     if item.optional_vars:
                         self._assign(item.optional_vars, value)
                 self._block(body)
@@ -334,23 +354,39 @@ class Follower(ABC):
             self._assign(target, made_by(target, reads))
 
     def _loop(self, node: ast.For | ast.While) -> None:
-        self._loops += 1
-        for _ in range(2 if self._loops <= _LOOPS_FOLLOWED_TWICE else 1):
+        self._loops.append(node)
+        for _ in range(2 if len(self._loops) <= _LOOPS_FOLLOWED_TWICE else 1):
             sequence = self._value(node.iter if isinstance(node, ast.For) else node.test)
             with self._under(self._stores.glance(sequence)):
                 if isinstance(node, ast.For):
                     self._assign(node.target, self._each(sequence))
                 self._block(node.body)
             self._scope.has_left = False
-        self._loops -= 1
+        self._loops.pop()
         self._block(node.orelse)
+
+    def _is_counter(self, name: str) -> bool:
+        return any(isinstance(loop, ast.For) and name in _names(loop.target) for loop in self._loops)
 
     def _recover(self, body: Sequence[ast.stmt]) -> None:
         was_on_demand, self._is_on_demand = self._is_on_demand, True
         self._block(body)
         self._is_on_demand = was_on_demand
 
-    def _branches(self, *branches: Callable[[], None]) -> None:
+    def _may_keep(self, test: ast.expr, reads: frozenset[Read]) -> bool:
+        """Whether an `if` may set a place in one call and leave it to the next, as `if client.round == 1` does.
+
+        A setting goes the same way in each call. `if key in memory` passes over only what is not there.
+        """
+        if isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.In | ast.IsNot):
+            return False
+        if isinstance(test, ast.Name | ast.Attribute) and issubclass(type(self._value(test).known), dict | list):
+            return False
+        has_number = any(isinstance(part, ast.Constant) and type(part.value) is int for part in ast.walk(test))
+        varying = {CLIENT, *(write.place[0] for write in self.flow.writes)}
+        return any(read.place[0] in varying or (has_number and is_argument(read.place[0])) for read in reads)
+
+    def _branches(self, *branches: Callable[[], None], may_keep: Callable[[], bool] = lambda: True) -> None:
         """Follow each from here, and go on with what any of them may leave."""
         scope, names, stores = self._scope, self._scope.names, self._stores
         ends = []
@@ -363,13 +399,18 @@ class Follower(ABC):
         if ends:
             every = {name for one, _ in ends for name in one}
             scope.names = {name: either(one[name] for one, _ in ends if name in one) for name in every}
-            self._stores = Stores.joined([one for _, one in ends])
+            self._stores = Stores.joined([one for _, one in ends], None if may_keep() else stores)
 
     @contextmanager
     def _under(self, reads: frozenset[Read]) -> Iterator[None]:
         before, self._conditions = self._conditions, self._conditions | reads
         yield
         self._conditions = before
+
+
+def is_given(reads: frozenset[Read]) -> bool:
+    """Whether any of these is of the task's arguments or of `client.state`."""
+    return any(is_argument(read.place[0]) or read.place[:2] == (CLIENT, "state") for read in reads)
 
 
 def is_gradient(node: ast.expr) -> bool:
@@ -382,7 +423,8 @@ def is_gradient(node: ast.expr) -> bool:
 
 def _is_lookups(handler: ast.ExceptHandler) -> bool:
     """Whether a handler may be for an entry that is not there yet. Other failures are not followed."""
-    names = {node.id for node in ast.walk(handler.type) if isinstance(node, ast.Name)} if handler.type else None
-    return names is None or not names.isdisjoint(
-        {"KeyError", "IndexError", "LookupError", "AttributeError", "NameError"}
-    )
+    return handler.type is None or not _names(handler.type).isdisjoint(_LOOKUP_ERRORS)
+
+
+def _names(expression: ast.expr) -> set[str]:
+    return {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)}

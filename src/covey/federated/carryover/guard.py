@@ -12,7 +12,7 @@ from covey.core.values import Value
 from covey.federated.carryover import snapshot
 from covey.federated.carryover.flow import flow_of
 from covey.federated.carryover.follower import Flow
-from covey.federated.carryover.places import OPTIMIZER, Place, Read, Write, outlives_call, overlap
+from covey.federated.carryover.places import OPTIMIZER, Place, Write, outlives_call, overlap
 from covey.federated.carryover.snapshot import Part, PartKind
 from covey.federated.client import Client, Result
 from covey.federated.hidden_state.fingerprints import is_optimizer
@@ -46,7 +46,8 @@ class CarryoverGuard:
 
     def __init__(self) -> None:
         self._records: dict[str, _TaskRecord] = {}
-        self._reads: set[Read] = set()
+        self._places: set[Place] = set()  # that are looked at
+        self._loaded: set[Place] = set()
         self._writes: set[Write] = set()
         self._changed: set[Place] = set()
         self._carried: dict[Place, _Carried] = {}
@@ -57,7 +58,7 @@ class CarryoverGuard:
         if not self._records:
             self._records = {name: _TaskRecord(flow_of(one)) for name, one in tasks.items()}
             self._gather_flows()
-        return partial(self._call, task) if self._reads and task.name in self._records else task
+        return partial(self._call, task) if self._places and task.name in self._records else task
 
     def _call(self, task: Task[...], client: Client, /, *args: Value, **kwargs: Value) -> Result:
         if self._refusal:
@@ -72,9 +73,9 @@ class CarryoverGuard:
             return task(client, *args, **kwargs)
 
         given, keys = list(_sizes((args, kwargs))), (client.index, client.name)
-        before = snapshot.take(self._reads, keys)
+        before = snapshot.take(self._places, keys)
         result = task(client, *args, **kwargs)
-        after = snapshot.take(self._reads, keys)
+        after = snapshot.take(self._places, keys)
         if record.calls == 1:  # again, now that the objects in its caches show their classes
             record.flow = flow_of(task)
             self._gather_flows()
@@ -87,22 +88,37 @@ class CarryoverGuard:
     def _gather_flows(self) -> None:
         """One task may read what another has left."""
         flows = [record.flow for record in self._records.values()]
-        self._reads = {read for flow in flows for read in flow.result | flow.metrics if outlives_call(read.place)}
         self._writes = {write for flow in flows for write in flow.writes if outlives_call(write.place)}
+        self._loaded = {place for flow in flows for place in flow.loaded if outlives_call(place)}
+        read = {read.place for flow in flows for read in flow.result | flow.metrics if outlives_call(read.place)}
+        self._places = read and read | self._loaded | {write.place[:-1] or write.place for write in self._writes}
 
     def _compare(self, before: dict[Place, Part], after: dict[Place, Part], is_return: bool) -> None:
         """Note the places that this call has changed, unless it has only filled a cache."""
+        aliases = snapshot.aliases(before, after)
         for place, part in after.items():
             old = before.get(place)
             if part.digest is None or (old and old.digest == part.digest):
                 continue
             writes = [write for write in self._writes if overlap(write.place, place)]
+            if not (writes or snapshot.is_frameworks(place, after)):
+                continue  # code that was not followed has changed it, and may overwrite it in each call
+            if self._is_set_by_another_name(place, aliases):
+                continue
             is_again = old is not None and (is_return or place in self._changed)
             self._changed.add(place)
             is_moving = is_again and not self._is_refill(place, writes, before, after)
             is_update = any(map(self._is_update, writes)) or _is_optimizers_memory(place, after)
             if is_moving or (is_update and part.kind is not PartKind.PARAMETER):  # which may be frozen once it is made
                 self._carried[place] = _describe(place, before, after)
+
+    def _is_set_by_another_name(self, place: Place, aliases: dict[Place, list[Place]]) -> bool:
+        """As `trainer.net` is by `set_weights(net, model)`."""
+        holders = (place[:length] for length in range(1, len(place) + 1))
+        others = {(*alias, *place[len(one) :]) for one in holders for alias in aliases.get(one, ())}
+        overwritten = (write.place for write in self._writes if not write.is_cumulative)
+        elsewhere = (one for one in (*overwritten, *self._loaded) if not overlap(one, place))
+        return any(overlap(one, other) for one in elsewhere for other in others)
 
     def _is_update(self, write: Write) -> bool:
         """Whether the source alone shows that this fills no cache, so that one change is proof enough."""
@@ -116,6 +132,8 @@ class CarryoverGuard:
         """Whether a cache has dropped one entry for another, as in `if loaded != client.index: data = load()`."""
         if any(write.is_cumulative or not self._is_on_demand(write) for write in writes):
             return False
+        if issubclass(type(after[place].thing), list) and not any(write.uses_arguments for write in writes):
+            return True  # or has grown by one
         entries = (place[: len(write.place)] for write in writes)
         is_replaced = any(before[entry].thing is not after[entry].thing for entry in entries)
         return is_replaced or any(len(write.place) > len(place) for write in writes)

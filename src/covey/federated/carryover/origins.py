@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey.federated.carryover import code
-from covey.federated.carryover.places import MADE, Place, Read, Root, Wildcard, inside, is_made, overlap
+from covey.federated.carryover.places import MADE, Place, Read, Root, Wildcard, inside, is_made, outlives_call, overlap
 
 _SINGLE = frozenset({Wildcard.CLIENTS_OWN, Wildcard.LAST})
 _DEEPEST = 8
@@ -89,13 +89,21 @@ class Stores:
         return Stores(self._by_root)
 
     @classmethod
-    def joined(cls, branches: list["Stores"]) -> "Stores":
-        """After any one of these branches. A place that one of them leaves alone may have its old contents."""
+    def joined(cls, branches: list["Stores"], before: "Stores | None" = None) -> "Stores":
+        """After any one of these branches. A place that one of them leaves alone may have its old contents.
+
+        If the stores from `before` them are given, a lasting place that any branch has set counts as set.
+        """
         joined = branches[0].copy()
         for branch in branches[1:]:
             for root in joined._by_root.keys() | branch._by_root.keys():
                 ours, theirs = joined._by_root.get(root, {}), branch._by_root.get(root, {})
-                if ours is not theirs:
+                if ours is theirs:
+                    continue
+                earlier = before._by_root.get(root, {}) if before and outlives_call((root,)) else None
+                if earlier in (ours, theirs):
+                    joined._by_root[root] = theirs if ours == earlier else ours
+                else:
                     places = {**ours, **theirs}
                     joined._by_root[root] = {one: either([_left(ours, one), _left(theirs, one)]) for one in places}
         return joined
@@ -113,8 +121,9 @@ class Stores:
         """What is in a place now."""
         if origin := self.get(place):
             return either([origin, at(place, known)]) if place in origin.places else origin
+        old = FRESH if len(place) > 1 and self._is_emptied(place[:-1]) else at(place, known)
         stored = [
-            at(place, known).using(origin.reads) if other in origin.places else origin
+            old.using(origin.reads) if other in origin.places else origin
             for other, origin in self._around(place).items()
             if len(other) == len(place) and other[-1] not in (Wildcard.WEIGHTS, Wildcard.LAST) and overlap(other, place)
         ]
@@ -139,7 +148,9 @@ class Stores:
             for place in origin.places - seen:
                 seen.add(place)
                 stored = self._around(place).items()
-                parts = {part: one for part, one in stored if len(part) > len(place) and overlap(part, place)}
+                depth = len(place) - (place[-1] is Wildcard.WEIGHTS)  # a layer is a part of the weights
+                parts = {part: one for part, one in stored if len(part) > depth and overlap(part, place)}
+                parts.pop(place, None)
                 replaced = (part for part, one in parts.items() if part not in one.places)
                 overwritten = (part for part in replaced if _SINGLE.isdisjoint(part[len(place) :]))
                 if not is_made(place[0]):

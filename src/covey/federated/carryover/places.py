@@ -68,8 +68,9 @@ class Write(NamedTuple):
 
     @property
     def is_cumulative(self) -> bool:
-        """The new value is computed from the old one."""
-        return any(read.sees(self.place) for read in self.reads)
+        """The new value is computed from the old one, and not only after a look at whether there is one."""
+        reads = (read for read in self.reads if not (read.is_shallow and read in self.conditions))
+        return any(read.sees(self.place) and not _is_class(read.place) for read in reads)
 
     @property
     def uses_arguments(self) -> bool:
@@ -100,6 +101,11 @@ def inside(place: Place, step: object) -> Place:
 def overlap(one: Place, other: Place) -> bool:
     """Whether the two may be the same place, or one may lie in the other."""
     return one[0] == other[0] and all(map(_may_be_same, one[1:], other[1:]))
+
+
+def _is_class(place: Place) -> bool:
+    """Or an instance that the call has made, as for `cls.instance = cls()`."""
+    return len(place) == 1 and issubclass(type(place[0].value()), type)
 
 
 def _may_be_same(one: object, other: object) -> bool:

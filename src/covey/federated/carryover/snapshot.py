@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from enum import Enum, auto
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from covey.federated.carryover.code import CACHED_FUNCTION, cached_results, is_users_class
-from covey.federated.carryover.places import OPTIMIZER, ClientName, Place, Read, overlap
+from covey.federated.carryover.places import OPTIMIZER, ClientName, Place, Root, overlap
 from covey.federated.hidden_state.fingerprints import fingerprint, is_optimizer
 from covey.federated.task import Task
 
@@ -42,21 +42,44 @@ class Part(NamedTuple):
     digest: object = None
 
 
-def take(reads: Collection[Read], own_keys: Collection[object]) -> dict[Place, Part]:
-    """The parts that these reads may see. In a long list or dict, the entries under `own_keys` are among them."""
+def take(places: Collection[Place], own_keys: Collection[object]) -> dict[Place, Part]:
+    """The parts of these places. In a long list or dict, the entries under `own_keys` are among them."""
     parts: dict[Place, Part] = {}
-    for root in sorted({read.place[0] for read in reads}, key=lambda root: root.name):
-        wanted = {read.place for read in reads if read.place[0] == root}
-        pending: deque[tuple[Place, object, tuple[int, ...]]] = deque([((root,), root.value(), ())])
-        for _ in range(_MOST_PARTS):
-            if not pending:
-                break
-            place, thing, holders = pending.pop()
-            if thing is not None and id(thing) not in holders and any(overlap(place, one) for one in wanted):
-                parts[place] = _part(thing)
-                if parts[place].kind not in (PartKind.ARRAY, PartKind.PARAMETER):
-                    members = sorted(_members(thing, own_keys).items(), key=lambda member: member[0] in own_keys)
-                    pending.extend(((*place, step), member, (*holders, id(thing))) for step, member in members)
+    for root in sorted({place[0] for place in places}, key=lambda root: root.name):
+        with suppress(Exception):  # an object may be of any kind, and another thread may be changing it
+            parts |= _parts_of(root, {place for place in places if place[0] == root}, own_keys)
+    return parts
+
+
+def is_frameworks(place: Place, parts: dict[Place, Part]) -> bool:
+    """Whether this is a parameter, an iterator or a part of an optimiser, which change with no assignment to them."""
+    kinds: Iterable[type] = (type(parts[place[:length]].thing) for length in range(1, len(place)))
+    is_optimizers = any(is_optimizer(kind) or _is_from(kind, "BaseOptimizer", "keras") for kind in kinds)
+    return is_optimizers or parts[place].kind is PartKind.PARAMETER or type(parts[place].thing) in _ITERATORS
+
+
+def aliases(before: dict[Place, Part], after: dict[Place, Part]) -> dict[Place, list[Place]]:
+    """For each place that has kept its object, all those that have kept the same one, or a view of the same array."""
+    by_identity = defaultdict[int, list[Place]](list)
+    for place, (_, thing, _) in after.items():
+        if place in before and before[place].thing is thing and not issubclass(type(thing), int | float | str):
+            is_view = type(thing) is np.ndarray and thing.base is not None
+            by_identity[id(thing.base if is_view else thing)].append(place)
+    return {place: places for places in by_identity.values() for place in places}
+
+
+def _parts_of(root: Root, wanted: set[Place], own_keys: Collection[object]) -> dict[Place, Part]:
+    parts: dict[Place, Part] = {}
+    pending: deque[tuple[Place, object, tuple[int, ...]]] = deque([((root,), root.value(), ())])
+    for _ in range(_MOST_PARTS):
+        if not pending:
+            break
+        place, thing, holders = pending.pop()
+        if thing is not None and id(thing) not in holders and any(overlap(place, one) for one in wanted):
+            parts[place] = _part(thing)
+            if parts[place].kind not in (PartKind.ARRAY, PartKind.PARAMETER):
+                members = sorted(_members(thing, own_keys).items(), key=lambda member: member[0] in own_keys)
+                pending.extend(((*place, step), member, (*holders, id(thing))) for step, member in members)
     return parts
 
 

@@ -12,9 +12,10 @@ from types import CodeType
 
 from covey.federated.hidden_state.syntax import FunctionTree, Mention, called, has_name, is_name, tree_of
 
-_LOADING = re.compile("_?(set|load|assign|restore)(_.*)?|copy_|copyto")
+_LOADING = re.compile("_?(set|load|assign|restore)(_.*)?|copy_|copyto|update")
 _WITHOUT_WEIGHTS = {"keys", "shape", "dtype", "device", "size", "numel", "zero_grad", "compile", "summary"}
 _GIVING_ITSELF = {"eval", "train", "requires_grad_", "to", "cpu", "cuda", "state_dict", "parameters"}
+_GIVING_PARTS = {"items", "values", "named_parameters"}
 _MOST_CALLS = 8  # that are followed, one inside the other
 
 
@@ -44,7 +45,9 @@ def _store(statement: ast.AST) -> _Use:
 
 def _gives_itself(call: ast.AST, part: ast.AST) -> bool:
     """Whether this call's result is still the model or its weights, as that of `net.eval()` is."""
-    return isinstance(call, ast.Call) and called(call) in (_GIVING_ITSELF if call.func is part else {"next"})
+    if not isinstance(call, ast.Call):
+        return False
+    return called(call) in (_GIVING_ITSELF | _GIVING_PARTS if call.func is part else {"next", "getattr"})
 
 
 class _Reader:
@@ -87,7 +90,7 @@ class _Reader:
             return _Use.READ
         if isinstance(statement, ast.If) and uses[0] is _Use.LOAD:
             self._loaded_if.add(ast.dump(statement.test))
-        is_certain = is_under_way or isinstance(statement, ast.With | ast.Try) or uses[0] is uses[1]
+        is_certain = is_under_way or isinstance(statement, ast.With | ast.Try | ast.For) or uses[0] is uses[1]
         return uses[0] if is_certain else _Use.NONE
 
     def _loads_each_array(self, tree: FunctionTree, loop: ast.For, name: str) -> bool:
@@ -116,13 +119,16 @@ class _Reader:
             part = parent
         if isinstance(parent, ast.Expr) or (isinstance(parent, ast.Assign) and is_name(parent.targets[0], variable.id)):
             return _Use.NONE
-        if called(part) == "state_dict" and (isinstance(parent, ast.comprehension) or called(parent) == "zip"):
+        if isinstance(parent, ast.Assign) and isinstance(alias := parent.targets[0], ast.Name):
+            mention = Mention(self._mention.code, alias.id, parent.end_lineno or 0)
+            return _Reader(mention, self._functions, (), self._depth + 1).first_use()
+        is_dict = called(part) == "state_dict" or (part is variable and isinstance(parent, ast.For))
+        if is_dict and (isinstance(parent, ast.comprehension | ast.For) or called(parent) == "zip"):
             return _Use.NONE  # only its keys
-        if isinstance(parent, ast.comprehension) and isinstance(parent.target, ast.Name):
-            inside = set(ast.walk(tree.parents[parent]))
-            uses = (
-                self._use(tree, one) for one in tree.reads(parent.target.id) if one in inside and one is not variable
-            )
+        if isinstance(parent, ast.comprehension):
+            member = parent.target.elts[-1] if isinstance(parent.target, ast.Tuple) else parent.target
+            inside = set(ast.walk(tree.parents[parent])) - {variable}
+            uses = (self._use(tree, one) for one in tree.reads(getattr(member, "id", "")) if one in inside)
             return max(uses, default=_Use.NONE)
         if isinstance(parent, ast.Compare) and isinstance(parent.ops[0], ast.Is | ast.IsNot):
             return _Use.NONE
@@ -133,6 +139,8 @@ class _Reader:
         is_owner = call.func is part
         is_first_of_several = len(call.args) + len(call.keywords) > 1 and call.args[:1] == [part]
         name = "__call__" if call.func is variable else called(call)
+        if name == "print":
+            return _Use.NONE
         if name == "vector_to_parameters" or (_LOADING.fullmatch(name) and (is_owner or is_first_of_several)):
             return _Use.LOAD
         is_on_an_attribute = (

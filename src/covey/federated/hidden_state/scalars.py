@@ -9,6 +9,7 @@ from covey.federated.hidden_state.syntax import FunctionTree, Mention, called, h
 
 _PRINTING = {"print", "pprint", "debug", "info", "warn", "warning", "error", "set_description", "set_postfix"}
 _LOGGING = _PRINTING | {"log", "log_metric", "log_metrics", "add_scalar", "add_scalars", "append", "write", "writerow"}
+_LOGGING_HELPER = re.compile("_?(log|print|report|show|plot)(_.*)?")
 _CLOCKS = {"time", "time_ns", "monotonic", "perf_counter", "process_time", "now"}
 _WRITING = re.compile(
     "(?i)save|dump|write|open|export|checkpoint|upload|copyfile|copy2|tofile|to_(csv|json|parquet|pickle)"
@@ -25,9 +26,15 @@ def is_built_up(mentions: Sequence[Mention]) -> bool:
 
 
 def is_time_of_day(mentions: Sequence[Mention]) -> bool:
-    """Whether the variable is set from a clock, as in `began = time.time()`."""
-    values = (assignment.value for tree, name in _trees(mentions) for assignment in _assignments(tree, name))
-    return any(called(value) in _CLOCKS for value in values)
+    """Whether the variable is set from a clock, as in `began = time.time()` and `seconds += time.time() - began`."""
+    for tree, name in _trees(mentions):
+        names = [name]
+        for current in names:
+            terms = [term for assignment in _assignments(tree, current) for term in _terms(assignment.value)]
+            if any(called(term) in _CLOCKS for term in terms):
+                return True
+            names += {term.id for term in terms if isinstance(term, ast.Name)}.difference(names)
+    return False
 
 
 def is_only_printed(mentions: Sequence[Mention]) -> bool:
@@ -81,6 +88,12 @@ def writes_files(mention: Mention, functions: Mapping[str, Collection[CodeType]]
     return False
 
 
+def _terms(value: ast.expr) -> list[ast.expr]:
+    if isinstance(value, ast.BinOp) and isinstance(value.op, ast.Add | ast.Sub):
+        return [*_terms(value.left), *_terms(value.right)]
+    return [value]
+
+
 def _trees(mentions: Sequence[Mention]) -> Iterator[tuple[FunctionTree, str]]:
     return ((tree, mention.name) for mention in mentions if (tree := tree_of(mention.code)))
 
@@ -104,7 +117,7 @@ def _goes_beyond(tree: FunctionTree, name: str, harmless: Collection[str]) -> bo
     names = [name]
     for current in names:
         for statement in map(tree.statement_of, tree.reads(current)):
-            targets = _targets(statement)
+            targets = [one.value if isinstance(one, ast.Subscript) else one for one in _targets(statement)]
             variables = {target.id for target in targets if isinstance(target, ast.Name)} - shared
             if targets and len(variables) == len(targets):
                 names += variables.difference(names)
@@ -119,4 +132,6 @@ def _only_shows(statement: ast.stmt, name: str, harmless: Collection[str]) -> bo
         return all(_only_shows(inner, name, _PRINTING) for inner in (*statement.body, *statement.orelse))
     if targets := _targets(statement):
         return all(is_name(target, name) for target in targets)
-    return isinstance(statement, ast.Pass) or (isinstance(statement, ast.Expr) and called(statement.value) in harmless)
+    function = called(statement.value) if isinstance(statement, ast.Expr) else ""
+    is_a_helper = harmless is _LOGGING and _LOGGING_HELPER.fullmatch(function) is not None
+    return isinstance(statement, ast.Pass) or function in harmless or is_a_helper

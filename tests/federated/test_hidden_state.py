@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from covey.core.errors import UsageError
-from covey.federated import Collect, FedAvg, FedBuff, Result, RoundFailed
+from covey.federated import Collect, FedAvg, FedBuff, Result, RoundFailed, ending
 from covey.federated.hidden_state import bytecode
 from covey.federated.hidden_state.fingerprints import fingerprint
 from covey.federated.hidden_state.guard import HiddenStateGuard
@@ -346,6 +346,27 @@ def scores_that_are_only_printed(run, train):
     return state.model
 
 
+def report_progress(*numbers):
+    print(*numbers)
+
+
+def totals_for_a_report(run, train):
+    state, seconds, calls, rows = run.state(model=zeros()), 0.0, 0, []
+    for round in run.rounds(ROUNDS):
+        began = time.monotonic()
+        state.model = run.gather(train.bind(state.model)).value
+        took = time.monotonic() - began
+        seconds += took
+        calls += 2
+        report_progress(round, calls)
+        row = {"round": round}
+        row["calls"] = calls
+        rows.append(row)
+        crash_point(run, round)
+    (run.out / "seconds").write_text(str(seconds))
+    return state.model
+
+
 def seeded_global_generators(run, train):
     random.seed(1)
     np.random.seed(2)
@@ -511,6 +532,7 @@ def flag_for_a_file(run, train):
 
 RESTORED = [
     numbers_that_settle,
+    totals_for_a_report,
     seeded_global_generators,
     flag_for_a_message,
     flag_for_a_first_step,
@@ -561,9 +583,23 @@ def test_what_each_round_overwrites_comes_back(tmp_path, server, round):
     assert (repr(found.model), found.metrics) == (repr(expected.model), expected.metrics)
 
 
+@pytest.fixture
+def advice(monkeypatch):
+    """What Ctrl-C would say of the last run's resume."""
+    folders, running = [], ending.running
+    monkeypatch.setattr(ending, "running", lambda folder, report: folders.append(folder) or running(folder, report))
+    return lambda: folders[-1].resume_advice()
+
+
+def test_a_run_that_keeps_only_logs_is_promised_its_resume(tmp_path, advice):
+    crashed(flag_for_a_message, tmp_path)
+    assert "the same command with --resume goes on" in advice()
+
+
 @pytest.mark.parametrize("server", REFUSED)
-def test_what_cannot_come_back_is_refused_by_name_until_forced(tmp_path, server):
+def test_what_cannot_come_back_is_refused_by_name_until_forced(tmp_path, server, advice):
     out = crashed(server, tmp_path)
+    assert f"change {REFUSED[server]} outside run.state, so --resume may be refused" in advice()
     metrics = (out / "metrics.jsonl").read_text()
     with pytest.raises(UsageError, match=rf"have changed {REFUSED[server]}, and only run\.state comes back"):
         resumed(server, out)

@@ -20,13 +20,13 @@ _SHOW_CURSOR = "\x1b[?25h\n"  # a progress bar hides it
 
 
 @contextmanager
-def reported(if_interrupted: str = "interrupted", timed: bool = False) -> Iterator[None]:
+def reported(if_interrupted: str | Callable[[], str] = "interrupted", timed: bool = False) -> Iterator[None]:
     show_log(timed)
     try:
         yield
         sys.stdout.flush()
     except KeyboardInterrupt:
-        say(if_interrupted)
+        say(if_interrupted if isinstance(if_interrupted, str) else if_interrupted())
         sys.exit(INTERRUPTED)
     except Exception as error:
         if isinstance(error, BrokenPipeError) and not users_line(error):  # as under `| head`
@@ -57,28 +57,30 @@ def interrupt_on_signals(*, once: bool = True) -> None:
         signal.signal(number, interrupt_once(STOP_SIGNALS if once else ()))
 
 
-def stop_on_signals(farewell: str, before_leaving: Callable[[str, str], None]) -> None:
+def stop_on_signals(farewell: Callable[[str], str], before_leaving: Callable[[str, str], None]) -> None:
     """Let Ctrl-C raise KeyboardInterrupt, once. Other signals end us on the spot, as a crash would.
 
     An app must not get to catch those: it would turn half a round into a `break`, and commit it.
-    `before_leaving` is told the state that the run ends in, and why.
+    `before_leaving` is told the state that the run ends in, and why. `farewell` gives the last line for that state.
     """
 
     def terminate(number: int, _: object) -> None:
         before_leaving("interrupted", f"by {signal.Signals(number).name}")
-        _leave(farewell, 128 + number)
+        _leave(farewell("interrupted"), 128 + number)
 
     interrupt = interrupt_once(STOP_SIGNALS)  # the keeper's SIGTERM follows Ctrl-C
     for number in heeded_stop_signals():
         signal.signal(number, interrupt if number == signal.SIGINT else terminate)
 
 
-def stop_after(seconds: float, farewell: str, before_leaving: Callable[[str, str], None]) -> threading.Timer:
+def stop_after(
+    seconds: float, farewell: Callable[[str], str], before_leaving: Callable[[str, str], None]
+) -> threading.Timer:
     """End us on the spot after so long, as `stop_on_signals` does."""
 
     def time_out() -> None:
         before_leaving("timed_out", f"it has run for its timeout of {show_seconds(seconds)}")
-        _leave(farewell, FAILED)
+        _leave(farewell("timed_out"), FAILED)
 
     return clock.after(seconds, time_out)
 

@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from covey.federated.source import AppFile
     from covey.flower.project import Project
 
-_INTERRUPTED = "interrupted; the same command with --resume goes on from the last committed round"
-
 
 class _Venue(StrEnum):
     nodes = "nodes"
@@ -108,8 +106,11 @@ def run(
             name = _name_of(file, name)
             with trackers.following_folder(out or runs.default_out(name, resume), name, params):
                 _start_inside(runtime, app, file, sites, out)
-    farewell = "interrupted" if server or flower else _INTERRUPTED
     watch = RunWatch()
+
+    def farewell(state: str = "interrupted") -> str:
+        return state if flower else watch.farewell(state)
+
     if not server:
         if not _debugger_attached():  # it would lose us in the fork
             supervisor.confine(afterwards=watch.end_run)
@@ -156,7 +157,7 @@ def run(
             from covey.cli.simulating import on_ray, simulate
 
             seconds = flags.read("--timeout", units.seconds, timeout)
-            timer = stop_after(seconds, farewell.replace("interrupted", "timed_out"), watch.leave) if seconds else None
+            timer = stop_after(seconds, farewell, watch.leave) if seconds else None
             if detach or sign or on:
                 raise UsageError("--detach, --sign and --on need a coordinator; name one with COVEY_SERVER or --server")
             folder = out or runs.default_out(name, resume)

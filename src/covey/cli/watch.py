@@ -5,11 +5,15 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from covey.core import files, linux
 from covey.core.errors import CoveyError
 from covey.core.supervisor import describe_exit
 from covey.core.terminal import say
+
+if TYPE_CHECKING:
+    from covey.federated.folder import RunFolder
 
 
 class RunWatch:
@@ -20,15 +24,21 @@ class RunWatch:
 
     def __init__(self) -> None:
         self._notes = linux.memory_file("run")
+        self._folder: RunFolder | None = None
 
     @contextmanager
-    def watching(self, out: Path) -> Iterator[None]:
+    def watching(self, folder: "RunFolder") -> Iterator[None]:
         """For as long as this process has claimed that folder. If it gets out of here, it has ended the run itself."""
-        self._note(out=str(out))
+        self._folder = folder
+        self._note(out=str(folder.path))
         try:
             yield
         finally:
             self._note(out=None)
+
+    def farewell(self, state: str) -> str:
+        """The last line of a run that stops now."""
+        return f"{state}; {self._folder.resume_advice()}" if self._folder else state
 
     def leave(self, state: str, reason: str) -> None:
         """This process is about to leave on the spot. Safe in a signal handler, and from any thread."""

@@ -83,11 +83,11 @@ def has_ended(folder: RunFolder) -> bool:
 
 
 @contextmanager
-def ended_if_we_die(path: Path) -> Iterator[None]:
+def ended_if_we_die(folder: RunFolder) -> Iterator[None]:
     """Have another process end the run if this one dies meanwhile. For a program that has no keeper of its own."""
     with ExitStack() as stack:
         file = stack.enter_context(os.fdopen(linux.memory_file("ending"), "r+"))
-        json.dump({"path": str(path), "state": INTERRUPTED, "reason": "its process has died"}, file)
+        json.dump({"path": str(folder.path), "state": INTERRUPTED, "reason": "its process has died"}, file)
         file.seek(0)
         fd = file.fileno()
         wait = f"trap '[ -s /proc/self/fd/{fd} ] && exec \"$@\"; exit' TERM; sleep infinity & wait"

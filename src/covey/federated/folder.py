@@ -16,7 +16,7 @@ import safetensors.numpy
 
 from covey.core import files, places
 from covey.core.arrays import Arrays
-from covey.core.errors import CoveyError, UsageError
+from covey.core.errors import CoveyError, UsageError, sample
 from covey.core.values import UnsupportedValue, plain
 from covey.federated.journal import CLIENTS, DATABASE, SAVED_MODEL, Journal
 from covey.protocol.states import JOURNAL, METRICS, MODEL, REPLACED, SIGNS_OF_A_RUN
@@ -45,9 +45,17 @@ class RunFolder:
         self.journal = journal
         self.client_outs = path / "clients"
         self.is_forced = False  # the user has said to go on, whatever has changed
+        self.outside_state: frozenset[str] = frozenset()  # the variables for which a resume may be refused
         self.before_commit: Callable[[], None] = lambda: None
         self._are_metrics_rewritten = False
         self._model_checksums: dict[tuple[int, int, int], int] = {}  # by the file's inode, size and time of change
+
+    def resume_advice(self) -> str:
+        """What to tell the user of a run that stops now."""
+        if self.outside_state and not self.is_forced:
+            names = sample(sorted(self.outside_state))
+            return f"the rounds change {names} outside run.state, so --resume may be refused without --force"
+        return "the same command with --resume goes on from the last committed round"
 
     def rewrite_metrics(self) -> None:
         """The journal has the truth: a crash may have cut the file short."""

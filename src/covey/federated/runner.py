@@ -178,7 +178,7 @@ def _call_server(
         timeline.abandon()
     model = None if returned is None else _save_result(folder, as_model(returned), timeline)
     if timeline.interrupted:
-        logger.warning("interrupted; the same command with --resume goes on from the last committed round")
+        logger.warning("interrupted; %s", folder.resume_advice())
     else:
         participation.check_sites(folder.journal)
     return model

@@ -125,6 +125,7 @@ class HiddenStateGuard:
             self._is_unwatched = False
         if self._unfilled:
             self._check_caches()
+        self._folder.outside_state |= verdict.at_risk(self._watch.changes)
         if round >= _ROUND_OF_NOTICE:
             self._give_notice()
         does_record_last = self._does_record_last()

@@ -70,6 +70,12 @@ def carried_before(changes: Mapping[str, VariableChange]) -> list[str]:
     return [*(name for name, change in arrays.items() if change.is_read_in_round), *mirrors, *deciding(changes)]
 
 
+def at_risk(changes: Mapping[str, VariableChange]) -> set[str]:
+    """Those for which a resume may be refused. Only playing a round again can tell."""
+    names = objections(changes, None)
+    return {name for name in names if changes[name].is_read_in_round or changes[name].kind is VariableKind.MIRROR}
+
+
 def _matters(change: VariableChange, replay: Replay | None) -> bool:
     match change.kind:
         case VariableKind.ARRAYS:

@@ -44,7 +44,7 @@ class Simulation:
     clock: Mapping[str, Any] | None
     runtime: str | None = None
     engine: Callable[[Roster, RunFolder, int | None, int], AbstractContextManager[Workforce]] | None = None
-    watch: Callable[[Path], AbstractContextManager[None]] = ended_if_we_die  # sees to the folder if we are killed
+    watch: Callable[[RunFolder], AbstractContextManager[None]] = ended_if_we_die  # sees to it if we are killed
 
     def run(self, app: App, file: AppFile | None = None, progress: Progress | None = None) -> Outcome:
         refuse_while_loading()
@@ -71,7 +71,7 @@ class Simulation:
             opening = open_run(out, identity, resume=self.resume, force=self.force, site_configs=self.roster.configs())
             folder = stack.enter_context(opening)
             if self.out:
-                stack.enter_context(self.watch(folder.path))
+                stack.enter_context(self.watch(folder))
             _sweep_states(folder.journal)
             stack.callback(_sweep_states, folder.journal)
             workforce: Workforce

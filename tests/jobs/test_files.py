@@ -164,6 +164,7 @@ def test_the_outputs_of_every_sagemaker_host_are_kept(here, tmp_path, to_url):
     wait_until(lambda: (job.reason or "").startswith("stopping"), 60)
     here.open("the primary has ended")
     job.wait(quiet=True)
+    assert not list(tmp_path.glob("out/.versions*"))
     assert texts(tmp_path / "out") == {
         "model/weights": "primary",
         "replicas/worker-0/model/weights": "worker-0",

@@ -29,11 +29,14 @@ class SharedFolders:
         self._start, self._top = start.resolve(), top.resolve()
         self.versions = self._folder / "versions"
         self.mirror: Mirror | None = None  # of the versions that have become outputs, once there are any
+        self._users: set[str] = set()  # the replicas that have started, and have yet to save their outputs
         self._turn = threading.Lock()
 
     def variables(self, replica: str) -> dict[str, str]:
         """What the guard in a replica's programs needs to know."""
-        self.versions.mkdir(parents=True, exist_ok=True)
+        with self._turn:
+            self._users.add(replica)
+            self.versions.mkdir(parents=True, exist_ok=True)
         folders = [(self._out / name, name == MODEL_FOLDER) for name in OUTPUT_FOLDERS]
         folders += [(self._folder, False), (self._top, True), (self._ours, False)]
         folders.sort(key=lambda pair: -len(pair[0].parts))
@@ -44,6 +47,8 @@ class SharedFolders:
     def settle(self, first: str, comes_back: Callable[[str], bool]) -> Iterator[str]:
         """Give the `first` replica's version of each file its name, and the others theirs under `replicas`.
 
+        A file that replicas have gone on to append to stays as it is.
+
         Call it when no replica runs here. It yields the new names. `comes_back` says which working files do.
         """
         with self._turn:
@@ -51,15 +56,24 @@ class SharedFolders:
                 with suppress(ValueError, KeyError, TypeError, AttributeError):  # its writer was killed meanwhile
                     record = json.loads(record_path.read_bytes())
                     kept = {replica: Path(place) for replica, place in record["kept"].items()}
-                    yield from self._settle_file(Path(record["path"]), record["writer"], kept, first, comes_back)
+                    winner = None if record["is_joint"] else first
+                    yield from self._settle_file(Path(record["path"]), record["writer"], kept, winner, comes_back)
                 record_path.unlink()
+
+    def leave(self, replica: str) -> None:
+        """The last replica closes before it reports its end, so that nothing vanishes from a finished job's `out`."""
+        with self._turn:
+            self._users.discard(replica)
+            if not self._users:
+                self.close()
 
     def close(self) -> None:
         """Delete the versions, which have been saved."""
+        self.mirror = None
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _settle_file(
-        self, path: Path, writer: str, kept: dict[str, Path], first: str, comes_back: Callable[[str], bool]
+        self, path: Path, writer: str, kept: dict[str, Path], first: str | None, comes_back: Callable[[str], bool]
     ) -> Iterator[str]:
         kept = {replica: version for replica, version in kept.items() if self._is_ours(version)}
         name = self._name_of(path) if kept and self._is_ours(path) else None

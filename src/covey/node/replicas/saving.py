@@ -146,6 +146,8 @@ class ReplicaFiles:
             )
         with self._errands(disowned) as errands:
             trouble = self._save_at_end(cause, errands, launcher, disowned)
+        if self._workspace.shared:
+            self._workspace.shared.leave(self._name)
         if self._working and self._is_at_rest(self._working) and not disowned.is_set():
             self._settle(self._working)
         if trouble:

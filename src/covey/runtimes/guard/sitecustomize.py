@@ -7,13 +7,18 @@ those versions outputs when the replicas have ended.
 Each path that has been written has a record in the folder of versions: its last writer, and where the others' are.
 """
 
+from __future__ import annotations  # a program may start any Python that the machine has
+
 import errno
 import fcntl
 import functools
 import hashlib
 import json
 import os
+import re
+import shutil
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,6 +28,7 @@ from pathlib import Path
 from typing import Any
 
 _OPENING_SECONDS = 1.0  # the longest wait for a replica that has said that it will write, and has yet to begin
+_LOCK = re.compile(r"((?<![bc])lock|lck|mutex|\.pid$)[^/]*$", re.IGNORECASE)  # it works only while it is one file
 # These open their files from compiled code, which raises no audit event. By module: the class, the function, and the
 # position and name of its parameter for the path.
 _COMPILED_WRITERS = {
@@ -39,6 +45,7 @@ class OverwriteGuard:
         self._replica, self._versions, self._folders = replica, versions, folders
         self._read: dict[str, list[int] | None] = {}  # the version of a recorded file that this process has last read
         self._unwrapped = dict(_COMPILED_WRITERS)
+        self._busy: set[int] = set()  # threads in `_take_over`, whose own calls or signal handlers would wait for it
 
     def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         """The audit hook. `os.open` has no mode, and its path may start from any folder."""
@@ -69,11 +76,16 @@ class OverwriteGuard:
         with suppress(OSError, ValueError):  # the program's own call says what is wrong with its path
             is_writing = flags & os.O_CREAT
             path = (os.path.realpath if is_writing else os.path.abspath)(os.fsdecode(given))
-            if not self._is_guarded(path):
+            if not self._is_guarded(path) or _LOCK.search(path) or threading.get_ident() in self._busy:
                 return
             record = f"{self._versions}/{hashlib.sha256(os.fsencode(path)).hexdigest()[:32]}.json"
-            if is_writing and not os.path.isdir(path):  # noqa: PTH112
-                self._take_over(path, record, (os.link if is_renaming else os.rename) if flags & os.O_TRUNC else None)
+            if is_writing and (os.path.isfile(path) or not os.path.exists(path)):  # noqa: PTH110, PTH113
+                set_aside = (os.link if is_renaming else _move_out) if flags & os.O_TRUNC else None
+                self._busy.add(threading.get_ident())
+                try:
+                    self._take_over(path, record, set_aside)
+                finally:
+                    self._busy.discard(threading.get_ident())
             elif os.access(record, os.F_OK):
                 self._read[path] = _stamp(path)
 
@@ -93,12 +105,13 @@ class OverwriteGuard:
                 while _stamp(path) == record["before"] and 0 <= time.time() - record["time"] < _OPENING_SECONDS:
                     time.sleep(0.002)
                 if _stamp(path) not in (None, self._read.get(path)):
-                    kept[other] = _set_aside(path, f"{record_path.removesuffix('.json')}-{other}", set_aside)
+                    kept[other] = _set_aside(path, f"{record_path[: -len('.json')]}-{other}", set_aside)
             if set_aside and (outdated := kept.pop(self._replica, None)):
                 Path(outdated).unlink(missing_ok=True)
+            is_joint = not set_aside and (self._replica in kept or record.get("is_joint", False))  # several add to it
             record = {"path": path, "writer": self._replica, "kept": kept, "before": _stamp(path), "time": time.time()}
             file.seek(0)
-            file.write(json.dumps(record))
+            file.write(json.dumps({**record, "is_joint": is_joint}))
             file.truncate()
 
 
@@ -114,6 +127,15 @@ def _set_aside(path: str, target: str, move: Callable[[str, str], None]) -> str:
             raise
         move(path, target := str(beside))
     return target
+
+
+def _move_out(path: str, target: str) -> None:
+    """Leave an empty file in its place, as truncating would, so that a reader never misses it."""
+    os.link(path, target)
+    empty = Path(f"{target}.empty")
+    empty.touch()
+    shutil.copymode(path, empty)
+    empty.replace(path)
 
 
 def _stamp(path: str) -> list[int] | None:

@@ -93,3 +93,25 @@ def test_a_script_that_keeps_its_own_snapshot_is_not_launched_again_with_other_a
     assert "has changed. Add --force" in covey(*launch, "sh", script, "snapshot", "5", status=2).stderr
     covey(*launch, "sh", script, "snapshot", "1")
     assert (covey.folder / "snapshot").read_text() == "01\n1\n"
+
+
+def test_the_last_writes_of_a_job_that_was_killed_are_no_change_but_its_data_still_is_compared(tmp_path, monkeypatch):
+    def run_until_killed(seen, unseen):
+        record = ParameterRecord({"args": ["data", "snapshot"]}, {}, out)
+        record.check(out)
+        record.parameters.write(out)
+        for name in seen:
+            (tmp_path / name).write_text("seen")
+        record._take_in_writes(is_last=False)
+        for name in unseen:
+            (tmp_path / name).write_text(" ".join(unseen))
+
+    monkeypatch.chdir(tmp_path)
+    for folder in (out := tmp_path / "out", tmp_path / "data/cache"):
+        folder.mkdir(parents=True)
+    (tmp_path / "data/x").write_text("1")
+    run_until_killed(["data/cache/x"], ["data/cache/x", "data/2", "snapshot"])
+    run_until_killed([], ["data/3", "snapshot"])
+    run_until_killed([], ["data/x"])
+    with pytest.raises(UsageError, match="data: data has changed"):
+        run_until_killed([], [])

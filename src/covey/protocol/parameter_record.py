@@ -1,8 +1,10 @@
 """Recording a job's arguments and data, and refusing to resume it with others."""
 
 import json
+import os
 import threading
 import time
+import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -43,26 +45,39 @@ class ParameterRecord:
         recorded |= {name: [arguments.concealed(_without(secrets, value))] for name, value in named.items()}
 
         self._listers: dict[str, Callable[[], Listing]] = {}
+        self._directory, self._folders = directory.absolute(), dict[str, Path]()
         for name, place in given.get("inputs", {}).items():
             folder = remote.local_path(place) if "://" in place else places.expanded(place).absolute()
             is_here = folder and folder.is_dir()
             recorded[f"the input {name}"] = [] if is_here else [arguments.concealed(_without(secrets, place))]
             if folder and is_here:
                 self._listers[f"the input {name}"] = partial(self._list_input, folder)
+                self._folders[f"the input {name}"] = folder
         self._listings = {name: lister() for name, lister in self._listers.items()}
         for text in _possible_paths([*words, *named.values()]):
-            lister = partial(self._list_named, str(directory.absolute() / places.expanded(text)))
+            lister = partial(self._list_named, str(self._directory / places.expanded(text)))
             if text == _without(secrets, text) and (listing := lister()):
                 self._listers[text], self._listings[text] = lister, listing
         self.parameters = JobParameters(
             recorded, {name: data_listing.digest(one) for name, one in self._listings.items()}
         )
-        self._latest = dict(self._listings)
 
     def check(self, out: Path) -> None:
-        """Raise `UsageError` if the folder is that of a job with other parameters."""
+        """Raise `UsageError` if the folder is that of a job with other parameters.
+
+        What that job is known to write is left out of this record too, as this one may be killed before that shows.
+        """
         with files.using(out), suppress(FileNotFoundError):
-            self.parameters.check_against((out / FILE).read_bytes(), out)
+            before = JobParameters.decode(recorded := (out / FILE).read_bytes(), out)
+            self._listings = {name: listing for name, listing in self._listings.items() if name in before.data}
+            data = {name: self.parameters.data[name] for name in self._listings}
+            first_files = {name: keys for name, keys in before.first_files.items() if name in data}
+            for name, keys in first_files.items():
+                known = set(keys)
+                self._listings[name] = [entry for entry in self._listings[name] if self._key(name, entry[0]) in known]
+                data[name] = data_listing.digest(self._listings[name])
+            self.parameters = replace(self.parameters, data=data, first_files=first_files)
+            self.parameters.check_against(recorded, out)
 
     def watch(self, has_ended: Callable[[float], bool]) -> threading.Thread:
         """Keep the record true while a job runs on this machine. `has_ended` waits so many seconds for its end.
@@ -76,25 +91,36 @@ class ParameterRecord:
                 is_last = has_ended(pause)
                 began = time.monotonic()
                 with suppress(OSError):
-                    self._take_in_writes()
+                    self._take_in_writes(is_last=is_last)
                 pause = max(_LOOK_SECONDS, (time.monotonic() - began) * data_listing.PAUSE_FACTOR)
 
         thread = threading.Thread(target=look_until_the_end, daemon=True)
         thread.start()
         return thread
 
-    def _take_in_writes(self) -> None:
-        """A folder that has only gained files is recorded with them. What has changed is compared no more."""
-        data = dict(self.parameters.data)
+    def _take_in_writes(self, *, is_last: bool) -> None:
+        """What has changed is compared no more. A folder that has only gained files is recorded with them at the end.
+
+        Until then only its first files count, since a kill may come between a write and our next look.
+        """
+        data, first_files = dict(self.parameters.data), dict(self.parameters.first_files)
         for name, first in list(self._listings.items()):
             now = self._listers[name]()
             if not set(first) <= set(now):
                 del self._listings[name], data[name]
-            elif now != self._latest[name]:
-                self._latest[name], data[name] = now, data_listing.digest(now)
-        if self._out and data != self.parameters.data:
-            self.parameters = replace(self.parameters, data=data)
-            self.parameters.write(self._out)
+            elif now != first and is_last:
+                data[name] = data_listing.digest(now)
+            elif now != first and name not in first_files:
+                first_files[name] = [self._key(name, path) for path, _, _ in first]
+        first_files = {name: keys for name, keys in first_files.items() if name in data and not is_last}
+        latest = replace(self.parameters, data=data, first_files=first_files)
+        if self._out and latest != self.parameters:
+            latest.write(self._out)
+            self.parameters = latest
+
+    def _key(self, name: str, path: Path) -> int:
+        """It stays the same when an input moves."""
+        return zlib.crc32(os.fsencode(os.path.relpath(path, self._folders.get(name, self._directory))))
 
     def _list_input(self, folder: Path) -> Listing:
         own = self._out.relative_to(folder.resolve()) if self._out and folder.resolve() in self._out.parents else None

@@ -8,14 +8,15 @@ import signal
 import socket
 import struct
 import threading
-from contextlib import suppress
+import time
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import pytest
 
 from covey.core.blobs import DamagedBlob
 from covey.protocol import transfers
-from covey.protocol.link import Link, persist
+from covey.protocol.link import Garbled, Link, persist
 from tests.cluster import Relay, in_small_mount, running
 from tests.deployment.test_faults import APP, failures, simulated
 from tests.processes import wait_until
@@ -281,6 +282,23 @@ def test_an_upload_tells_a_damaged_source_from_a_damaged_part_at_the_coordinator
             flip(path)
         with pytest.raises(DamagedBlob, match=f"{source} is damaged"):
             transfers.upload(link, source, digest)
+
+
+def test_a_bit_that_flips_on_the_disk_during_a_slow_download_is_noticed(tmp_path):
+    class SlowLink:
+        def request(self, *_, **__):
+            return nullcontext()
+
+        def pieces(self, _):
+            if (draft := tmp_path / f"{digest}.partial").exists():  # and not when it is asked to verify
+                yield data
+                flip(draft)
+                time.sleep(0.01)
+
+    digest = hashlib.sha256(data := bytes(1000)).hexdigest()
+    with pytest.raises(Garbled):
+        transfers.download(SlowLink(), "/blob", digest, tmp_path / digest)
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize("kind", [(), ("--device",)], ids=["node", "device"])

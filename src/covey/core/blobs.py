@@ -55,6 +55,11 @@ class Draft:
             if self._will_sync and self.size % _WRITEBACK_BYTES < len(piece):
                 linux.start_writeback(self._file.fileno())
 
+    def forget_hash(self) -> None:
+        """Have the digest taken from the disk, and not from what was written."""
+        self._file.seek(0)
+        self._hash = None
+
     def sync(self) -> None:
         self._trim()
         os.fdatasync(self._file.fileno())

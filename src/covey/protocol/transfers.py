@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from covey.core.blobs import Blobs, Corrupt, Draft, verify
 from covey.protocol.link import Abandoned, Body, Garbled, Link, Rejected, Unavailable
 
 _STRIDE_BYTES = 8 << 20  # how often a transfer looks whether it is still wanted
+_SLOW_BYTES_PER_SECOND = 5 << 20  # under a hundredth of the speed of hashing
 _VERIFY_SECONDS = 600.0  # for the coordinator to read a large blob
 VERIFY_HEADER = "Covey-Verify"  # asks the coordinator to check its own copy before it answers
 
@@ -29,9 +31,11 @@ def download(
     """
     target.parent.mkdir(parents=True, exist_ok=True)
     with closing(Draft(target.with_name(f"{digest}.partial"), Blobs(target.parent) if reuse else None)) as draft:
-        is_cut = draft.digest != digest
+        is_cut, began = draft.digest != digest, time.monotonic()
         while is_cut:
             is_cut = _fetch_rest(link, path, draft, size, stop)
+        if draft.size < (time.monotonic() - began) * _SLOW_BYTES_PER_SECOND:
+            draft.forget_hash()  # its first bytes have lain on the disk for long, and a second pass adds little
         try:
             draft.finish(target, digest)
         except Corrupt as error:

@@ -290,16 +290,8 @@ def test_the_replica_that_failed_first_is_blamed_though_it_reports_last():
     assert world.stored[job].reason == "primary ran out of memory"
 
 
-@pytest.mark.parametrize(
-    ("seconds", "cause", "state"),
-    [
-        (599, Cause.FINISHED, "succeeded"),
-        (1, Cause.EXIT, "succeeded"),
-        (60, Cause.EXIT, "failed"),
-        (611, None, "failed"),
-    ],
-)
-def test_a_busy_worker_that_outlasts_the_primary_has_to_finish(seconds, cause, state):
+@pytest.mark.parametrize(("seconds", "cause"), [(599, Cause.FINISHED), (60, Cause.EXIT), (611, None)])
+def test_a_busy_worker_that_outlasts_the_primary_gets_its_time_and_does_not_fail_the_job(seconds, cause):
     world = World(a=(4, 0))
     job = world.submit(workers=1)
     world.settle()
@@ -308,8 +300,9 @@ def test_a_busy_worker_that_outlasts_the_primary_has_to_finish(seconds, cause, s
     assert world.states() == ["running"]
     world.advance(seconds)
     if cause:
+        assert world.states() == ["running"]
         world.finish(job, 1, cause)
-    assert world.states() == [state]
+    assert world.states() == ["succeeded"]
 
 
 def test_a_job_gives_up_its_places_if_a_lost_replica_finds_none():

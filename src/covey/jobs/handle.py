@@ -78,8 +78,11 @@ class Job:
         if job["state"] != State.SUCCEEDED:
             raise JobFailed(self.id, job["state"], job["reason"])
         workers = [one for one in job["replicas"] if one["name"].startswith(Part.WORKER)]
+        clean = (Cause.FINISHED, Cause.STOPPED)
         if not quiet and (stopped := [one["name"] for one in workers if one["cause"] == Cause.STOPPED]):
             say(f"the job stopped {sample(stopped)} after its primary had finished, so their outputs may be incomplete")
+        if not quiet and (failed := [one["name"] for one in workers if one["cause"] not in clean]):
+            say(f"the primary has finished, but {sample(failed)} failed, so their outputs may be incomplete")
 
     def cancel(self) -> None:
         """Returns once the job's processes are gone. A job that has ended stays as it is."""

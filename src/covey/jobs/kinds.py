@@ -29,7 +29,9 @@ from covey.runtimes.registry import command_of
 
 _BUILD_FILES = ("pyproject.toml", "setup.py")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
-_SAGEMAKER_VARIABLE = re.compile(rb"\bSM_(HOSTS|CURRENT_HOST|MODEL_DIR|OUTPUT_|TRAINING_ENV|RESOURCE_CONFIG)")
+_SAGEMAKER_HOSTS = re.compile(rb"\bSM_(HOSTS|CURRENT_HOST|TRAINING_ENV|RESOURCE_CONFIG)")
+_SAGEMAKER_FOLDER = re.compile(rb"\bSM_(MODEL_DIR|OUTPUT_)")
+_VERTEX_VARIABLE = re.compile(rb"\b(AIP_|CLUSTER_SPEC)")
 
 
 class _CustomJob(ABC):
@@ -140,7 +142,10 @@ class ScriptJob(_CustomJob):
 
     def _is_for_sagemaker(self) -> bool:
         sources = local_sources(self._script, self._source or self._script.parent)
-        return any(_SAGEMAKER_VARIABLE.search(path.read_bytes()) for path in sources)
+        code = b"\n".join(path.read_bytes() for path in sources)
+        return bool(
+            _SAGEMAKER_HOSTS.search(code) or (_SAGEMAKER_FOLDER.search(code) and not _VERTEX_VARIABLE.search(code))
+        )
 
     def _program(self, parcels: Parcels, in_place: bool, words: Sequence[str]) -> dict[str, Any]:
         root = self._source or self._script.parent

@@ -114,7 +114,7 @@ class Gang:
 
     def conclude(self, state: State, reason: str | None, by: str | None = None, blames_first: bool = False) -> None:
         """Halt the replicas, and then take `state`. The first final state that is decided stands."""
-        if self.progress.verdict and self.progress.verdict.halts_at and self._working_peers():
+        if self.progress.verdict and self.progress.verdict.halts_at and self._needs_workers() and self._working_peers():
             self.progress.verdict = None  # it has not succeeded until they have finished
         self._halt_now()
         verdict = self.progress.verdict
@@ -158,7 +158,7 @@ class Gang:
             elif self.progress.ran - self._saved_at > _SAVE_SECONDS:
                 self._on_change(self)
         halts_at = self.progress.verdict and self.progress.verdict.halts_at
-        if halts_at and not self._working_peers():
+        if halts_at and (not self._working_peers() or (now >= halts_at and not self._needs_workers())):
             self._halt_now()
         elif halts_at and now >= halts_at:
             names, waited = sample(list(map(self._name, self._working_peers()))), show_seconds(self._patience())
@@ -215,12 +215,6 @@ class Gang:
     def _working_peers(self) -> list[int]:
         return [rank for rank in self._workers() if self.replicas[rank].phase is Phase.RUNNING]
 
-    def _has_fallen_short(self, rank: int) -> bool:
-        """Of a worker, once the primary has finished. A failure right then may only be a broken connection."""
-        worker = self.replicas[rank]
-        is_late = worker.exited > self.replicas[0].exited + self.rules.grace and worker.cause is not Cause.STOPPED
-        return worker.cause is not Cause.FINISHED and (is_late or self._needs_workers())
-
     def _halt_now(self) -> None:
         if self.progress.verdict and self.progress.verdict.halts_at:
             self.progress.verdict.halts_at = None
@@ -274,7 +268,8 @@ class Gang:
         unsaved = [rank for rank, replica in enumerate(self.replicas) if replica.is_unsaved]
         if unsaved and verdict.state is State.SUCCEEDED:
             verdict = Verdict(state=State.FAILED, reason=self._tell(unsaved[0]))
-        if verdict.state is State.SUCCEEDED and (short := list(filter(self._has_fallen_short, self._workers()))):
+        needed = self._workers() if verdict.state is State.SUCCEEDED and self._needs_workers() else []
+        if short := [rank for rank in needed if self.replicas[rank].cause is not Cause.FINISHED]:
             verdict = Verdict(state=State.FAILED, reason=f"the primary has finished, but {self._tell(short[0])}")
         self.state, self._by, self.progress.verdict = verdict.state, verdict.by, None
         self.reason = self._tell(self._first_to_fail()) if verdict.blames_first else verdict.reason

@@ -167,12 +167,12 @@ def test_a_task_owns_its_arguments_for_as_long_as_it_keeps_them(covey, cluster):
         def keep(client, data):
             if client.round % 2:
                 kept.append(data[-1:])
-            return Result(sum(piece[0] for piece in kept))
+            return Result(0, metrics={"total": sum(piece[0] for piece in kept)})
 
         @app.server
         def main(run):
             for round in run.rounds(4):
-                run.log(total=run.gather(keep.bind(np.full(50_000, 10.0**round))).value)
+                run.log(**run.gather(keep.bind(np.full(50_000, 10.0**round))).metrics)
         """,
     )
     assert [line["total"] for line in metrics(cluster, "app.py", "--clients", 1)] == [10, 10, 1010, 1010]

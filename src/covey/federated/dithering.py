@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from covey.core.arrays import Array, dtype_named
+from covey.core.errors import UsageError
 from covey.core.values import Value, locate
 from covey.federated.aggregate.accumulator import Accumulator
 from covey.federated.aggregate.robust import Robust
@@ -33,6 +34,8 @@ def dither(wide: Value, narrow: Layout, moment: Moment) -> Value:
             rng = np.random.default_rng([moment.seed, moment.call, zlib.crc32(locate(where).encode())])
             thresholds = (rng.random(np.shape(array), np.float32) + moment.round * _GOLDEN % 1) % 1
             rounded[where] = _rounded(np.asarray(array), narrow.leaves[where].dtype, thresholds)
+            if not np.isfinite(rounded[where]).all():  # which no mean of finite values does to it
+                raise UsageError("the noise is too large for the model's dtype; lower clip, or allow a larger epsilon")
     return replace_leaves(wide, rounded)
 
 
@@ -42,7 +45,7 @@ def _rounded(exact: Array, dtype: str, thresholds: Array | float) -> Array:
     rest = exact - nearest.astype(np.float32)
     other = np.nextafter(nearest, np.copysign(np.inf, rest).astype(nearest.dtype))
     share = rest / (other.astype(np.float32) - nearest.astype(np.float32))
-    moves = share > np.where(rest > 0, thresholds, 1 - thresholds)
+    moves = np.isfinite(nearest) & (share > np.where(rest > 0, thresholds, 1 - thresholds))
     return np.where(moves & (np.abs(rest) > _SUM_ERROR * np.abs(exact)), other, nearest)
 
 

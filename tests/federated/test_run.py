@@ -199,3 +199,14 @@ def test_fedavg_holds_results_to_the_models_layout_even_against_a_majority():
 
     outcome = run_server(lambda run, task: FedAvg().fit(run, task, model(), rounds=1, min_clients=1), train)
     assert outcome.model["w"].shape == (2, 3)
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_a_forgotten_return_is_named(tmp_path, caplog, saves):
+    def server(run):
+        for _ in run.rounds(2):
+            if saves:
+                (run.out / "weights.txt").write_text("1")
+
+    run_server(server, out=tmp_path)
+    assert ("end it with `return model`" in caplog.text) != saves

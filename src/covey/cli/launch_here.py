@@ -46,6 +46,8 @@ def launch_here(entry: str, options: LaunchOptions, given: dict[str, Any]) -> No
     with _claimed(given.get("out"), name, resume="resume" in given) as out:
         settings = Settings(new_id(), entry, given["args"], options, out.absolute(), grace, linux.usable_cores())
         with _recorded(out, given, secrets):
+            if "resume" in given and not holds_a_run(out):
+                say(f"covey: {out} {NOTHING_TO_RESUME}")
             launcher, outcome = asyncio.run(run_alone(settings, timeout))
         is_plain_run = not given.keys() & {"out", "resume"} and outcome.cause is Cause.FINISHED
         if is_plain_run and not holds_a_run(out):  # as under torchrun, it leaves no folder
@@ -101,8 +103,6 @@ def _claimed(place: str | None, name: str, *, resume: bool) -> Iterator[Path]:
                 raise UsageError(
                     f"{out} holds another run; go on from its checkpoints with --resume, or choose another --out"
                 )
-            if resume and not has_run:
-                say(f"covey: {out} {NOTHING_TO_RESUME}")
             for folder in [*made, *(out / name for name in OUTPUT_FOLDERS if not (out / name).exists())]:
                 folder.mkdir(exist_ok=True)
                 stack.callback(_remove_if_empty, folder)

@@ -28,7 +28,7 @@ from covey.federated.privacy.ledger import RELEASED
 from covey.federated.report import Report, is_report
 from covey.federated.run import Run
 from covey.federated.timeline import Progress, Timeline
-from covey.protocol.states import METRICS, MODEL, REPORT, TIMELINE, State, new_id
+from covey.protocol.states import JOURNAL, METRICS, MODEL, REPORT, TIMELINE, State, new_id
 
 logger = logging.getLogger("covey")
 
@@ -177,11 +177,19 @@ def _call_server(
     finally:
         timeline.abandon()
     model = None if returned is None else _save_result(folder, as_model(returned), timeline)
+    if model is None and _has_trained_in_vain(folder):
+        logger.warning("the server function has returned nothing, so no model is saved; end it with `return model`")
     if timeline.interrupted:
         logger.warning("interrupted; %s", folder.resume_advice())
     else:
         participation.check_sites(folder.journal)
     return model
+
+
+def _has_trained_in_vain(folder: RunFolder) -> bool:
+    """Whether there have been rounds, and the folder has only the files that every run leaves."""
+    has_rounds = any(checkpoint.round for checkpoint in folder.journal.checkpoints().values())
+    return has_rounds and {path.name for path in folder.path.iterdir()} <= {JOURNAL, METRICS, REPORT, TIMELINE}
 
 
 def _save_result(folder: RunFolder, model: Arrays, timeline: Timeline) -> Arrays:

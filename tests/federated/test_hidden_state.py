@@ -13,7 +13,7 @@ import pytest
 from covey.core.errors import UsageError
 from covey.federated import Collect, FedAvg, FedBuff, Result, RoundFailed, ending
 from covey.federated.hidden_state import bytecode
-from covey.federated.hidden_state.fingerprints import fingerprint
+from covey.federated.hidden_state.fingerprints import fingerprint, is_users
 from covey.federated.hidden_state.guard import HiddenStateGuard
 from covey.federated.hidden_state.watch import VariableWatch
 from tests.federated import stored_finished_app
@@ -913,6 +913,12 @@ def test_liveness_tells_a_carried_variable_from_an_overwritten_one():
     live = bytecode.liveness(loop.__code__, head)
     assert live.in_round == {"carried", "sometimes", "handled"}
     assert live.anywhere - live.in_round == {"afterwards"}
+
+
+def test_a_library_is_not_taken_for_the_app_wherever_it_is_installed():
+    assert is_users("/home/ada/project/app.py")
+    assert not is_users("/home/ada/.local/lib/python3.11/site-packages/tqdm/std.py")
+    assert not is_users("/usr/lib/python3/dist-packages/tqdm/std.py")
 
 
 def test_a_fingerprint_follows_the_content_of_any_nesting():

@@ -27,7 +27,8 @@ from covey.federated.tally import Gathered
 _MOST_PARTS = 20_000  # of one object; what lies beyond is not looked at
 _MOST_ELEMENTS = 1 << 16  # of one array, taken at even steps
 _MOST_CONVERTED = 1 << 27  # elements of a tensor that has to be copied whole to be looked at
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_INSTALLED = {"site-packages", "dist-packages"}  # of this environment, the user's or the system's
 # Their objects count by the arrays in them. Those of other libraries, such as plots and progress bars, do not count.
 _FRAMEWORKS = {
     "torch",
@@ -107,7 +108,10 @@ def _is_global_generator(thing: object) -> bool:
 @cache
 def is_users(filename: str | None) -> bool:
     """Whether this file is the app's own, and neither Covey's nor a library's."""
-    return not (filename and (is_ours(filename) or filename.startswith(_INSTALLED)))
+    if not filename:
+        return True
+    is_librarys = filename.startswith(_STANDARD_LIBRARY) or not _INSTALLED.isdisjoint(filename.split("/"))
+    return not (is_librarys or is_ours(filename))
 
 
 def is_model(thing: object) -> bool:

@@ -214,6 +214,43 @@ def train(client, model, is_heavy=True):
     return step(model, velocity)
 """,
     ),
+    "an array that a record changes in place": (
+        "velocity",
+        """
+@dataclasses.dataclass
+class Momentum:
+    velocity: np.ndarray
+    def push(self, new):
+        self.velocity += new
+        return self.velocity
+velocity = np.zeros(3)
+def train(client, model):
+    return step(model, Momentum(velocity).push(gradient(client, model)))
+""",
+    ),
+    "a window that is trimmed": (
+        "window",
+        """
+window = []
+def train(client, model):
+    window.append(gradient(client, model))
+    del window[:-3]
+    return step(model, np.mean(window, axis=0))
+""",
+    ),
+    "an iterator of the app's own": (
+        "ticks.count",
+        """
+class Ticks:
+    count = 0
+    def __next__(self):
+        self.count += 1
+        return self.count
+ticks = Ticks()
+def train(client, model):
+    return step(model, gradient(client, model) / next(ticks))
+""",
+    ),
     "a library that changes it": (
         "velocity",
         """
@@ -483,6 +520,14 @@ class Options(metaclass=Comparable):
 options = Options()
 def train(client, model):
     return step(model, options.scale * gradient(client, model))
+""",
+    "a count in a file's name": """
+calls = 0
+def train(client, model):
+    global calls
+    calls += 1
+    np.save(client.out / f"{calls}.npy", gradient(client, model))
+    return step(model, np.load(client.out / f"{calls}.npy"))
 """,
     "a generator": """
 rng = np.random.default_rng()

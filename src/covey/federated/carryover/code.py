@@ -1,21 +1,17 @@
 """Looking up the app's functions, classes and variables without running any of its code."""
 
-import ast
 import functools
 import gc
 import inspect
 import itertools
-import linecache
 import sys
 from contextlib import suppress
-from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple, TypeAlias, TypeGuard
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple, TypeGuard
 
 from covey.federated.carryover.places import Root
 from covey.federated.hidden_state.fingerprints import is_users
 from covey.federated.task import Task
-
-Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 
 CACHED_FUNCTION = type(functools.cache(len))
 _SAMPLED = 16
@@ -56,24 +52,6 @@ def is_users_class(kind: type) -> bool:
     if package in sys.stdlib_module_names:
         return False
     return package == "__main__" or is_users(getattr(sys.modules.get(package), "__file__", None))
-
-
-def definition(code: CodeType) -> Definition | None:
-    """A function's syntax tree, if its source is at hand."""
-    linecache.checkcache(code.co_filename)
-    return _definitions("".join(linecache.getlines(code.co_filename))).get((code.co_name, code.co_firstlineno))
-
-
-@functools.lru_cache(maxsize=32)
-def _definitions(source: str) -> dict[tuple[str, int], Definition]:
-    found: dict[tuple[str, int], Definition] = {}
-    with suppress(SyntaxError):  # the file is being edited
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.FunctionDef):
-                found[node.name, node.decorator_list[0].lineno if node.decorator_list else node.lineno] = node
-            elif isinstance(node, ast.Lambda):
-                found["<lambda>", node.lineno] = node
-    return found
 
 
 def global_root(namespace: dict[str, Any], name: str) -> Root:

@@ -24,11 +24,14 @@ from covey.federated.carryover.places import (
     outlives_call,
 )
 from covey.federated.client import Result
+from covey.federated.hidden_state.syntax import Definition, definition
 
 _MOST_DEPTH = 12
 
 _RESULT_FIELDS = ("value", "weight", "metrics")
 _GLANCES = {"len", "hasattr", "isinstance", "bool"}
+_SHOWING = {"set_description", "set_postfix"}
+_NO_INPUTS = {"out", "logger", "desc", "postfix"}  # among keyword arguments
 _VIEWS = {"to", "cpu", "cuda", "detach", "train", "eval", "view", "reshape", "ravel", "numpy"}
 _LOOKUPS = {"get", "setdefault", "pop"}
 _ADDITIONS = {"append", "appendleft", "extend", "insert", "add_", "sub_", "mul_"}
@@ -37,7 +40,7 @@ _TRAINING = {"step", "backward", "fit", "partial_fit", "train_on_batch", "apply_
 # Each replaces the contents of the object that it is called on, or else of its first argument.
 _RESETS = {
     *("clear", "fill", "copyto", "update", "assign", "load_state_dict", "reset_parameters", "apply"),
-    *("__init__", "__setstate__"),
+    *("__init__", "__setstate__", "sort"),
     *("copy_", "fill_", "zero_", "zeros_", "ones_", "constant_", "normal_", "uniform_", "trunc_normal_", "orthogonal_"),
     *("xavier_uniform_", "xavier_normal_", "kaiming_uniform_", "kaiming_normal_"),
 }
@@ -60,7 +63,7 @@ def flow_of(task: object) -> Flow:
 class _CallFollower(Follower):
     def __init__(self, task: FunctionType) -> None:
         super().__init__(task)
-        self._entered: list[code.Definition] = []
+        self._entered: list[Definition] = []
         self._modules: set[int] = set()  # that have been entered
         self._methods = defaultdict[str, dict[int, Any]](dict)  # of their classes, by name
 
@@ -113,6 +116,10 @@ class _CallFollower(Follower):
             value = self._value(argument.value if isinstance(argument, ast.Starred) else argument)
             given += value.items if isinstance(argument, ast.Starred) and value.items else [value]
         named = {keyword.arg or "**": self._value(keyword.value) for keyword in node.keywords}
+        if name in _SHOWING and is_statement:
+            return FRESH
+        if name == "next" and given and not is_method and (method := code.attribute(given[0].known, "__next__")):
+            callee = Origin(known=method) if code.users_function(method) else callee
 
         if callee.known is Result:
             spread = named.pop("**", FRESH)
@@ -201,7 +208,7 @@ class _CallFollower(Follower):
         subject, *others = operands or [FRESH]
         if found := self._access(node, name, receiver is not None, operands, expressions, named):
             return found
-        inputs = stores.reads(*others, *(value for key, value in named.items() if key != "out"))
+        inputs = stores.reads(*others, *(value for key, value in named.items() if key not in _NO_INPUTS))
         if name not in _TRAINING:
             used = inputs | stores.reads(subject)
             passed = {place for one in operands for part in (one, *(one.items or ())) for place in part.places}
@@ -295,11 +302,11 @@ class _CallFollower(Follower):
 
 def _callee(thing: Any) -> Callee | None:
     function = code.users_function(thing)
-    node = function and code.definition(function.__code__)
+    node = function and definition(function.__code__)
     return Callee(function, node) if function and node else None
 
 
-def _takes(node: code.Definition, given: int, named: dict[str, Origin]) -> bool:
+def _takes(node: Definition, given: int, named: dict[str, Origin]) -> bool:
     signature = node.args
     most = len(signature.posonlyargs) + len(signature.args)
     has_enough = "**" in named or given + len(named) >= most - len(signature.defaults)

@@ -24,6 +24,7 @@ from covey.federated.carryover.places import (
     is_made,
     outlives_call,
 )
+from covey.federated.hidden_state.syntax import Definition
 
 _MOST_STEPS = 20_000
 _LOOPS_FOLLOWED_TWICE = 2  # of those that lie in one another
@@ -52,7 +53,7 @@ class Callee(NamedTuple):
     """One of the app's functions, with its source."""
 
     function: FunctionType  # or the one that it is defined in
-    node: code.Definition
+    node: Definition
     outer: "Scope | None" = None
 
 
@@ -119,6 +120,8 @@ class Follower(ABC):
             case ast.NamedExpr(target, expression):
                 self._assign(target, value := self._value(expression))
                 return value
+            case ast.JoinedStr():  # a label, or the name of a file
+                return FRESH
             case ast.Lambda():
                 return Origin(known=Callee(self._scope.function, node, self._scope))
             case ast.Compare(left, [ast.In() | ast.NotIn()], [right]):
@@ -290,7 +293,8 @@ class Follower(ABC):
                 self._change_in_place(target, self._value(expression))
             case ast.Delete(targets):
                 for target in targets:
-                    self._assign(target, FRESH)
+                    if not _is_part_of_a_sequence(target):
+                        self._assign(target, FRESH)
             case ast.Expr(ast.Call() as call):
                 self._call(call, is_statement=True)
             case ast.Expr(expression):
@@ -347,8 +351,8 @@ class Follower(ABC):
     def _change_in_place(self, target: ast.expr, operand: Origin) -> None:
         old = self._value(target)
         reads = self._stores.reads(old, operand)
+        self._note_write(old.places, reads)
         if isinstance(target, ast.Name) and target.id not in self._scope.shared:
-            self._note_write(old.places, reads)
             self._mix_into(target, old, self._stores.reads(operand) | self._conditions)
         else:
             self._assign(target, made_by(target, reads))
@@ -419,6 +423,10 @@ def is_gradient(node: ast.expr) -> bool:
         case ast.Attribute(_, "grad") | ast.Attribute(ast.Attribute(_, "grad"), "data"):
             return True
     return False
+
+
+def _is_part_of_a_sequence(node: ast.expr) -> bool:
+    return isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice) and ast.unparse(node.slice) != ":"
 
 
 def _is_lookups(handler: ast.ExceptHandler) -> bool:

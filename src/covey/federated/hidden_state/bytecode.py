@@ -55,7 +55,7 @@ def liveness(code: CodeType, offset: int) -> Liveness:
     shared = frozenset(name for one in (code, *inner) for name in one.co_freevars)
     names = {*code.co_varnames, *code.co_cellvars}
     in_round = shared | {name for name in names if is_read(name, [head + 1])}
-    anywhere = in_round | {name for name in names if is_read(name, successors[head])}
+    anywhere = in_round | {name for name in names - in_round if is_read(name, successors[head])}
     body = accesses[head + 1 : successors[head][1]] if instructions[head].opname == "FOR_ITER" else []
     stored = {name for pairs in body for verb, name in pairs if verb == "STORE"}
     return Liveness(in_round, anywhere, anywhere & stored)

@@ -126,7 +126,7 @@ class HiddenStateGuard:
         if self._unfilled:
             self._check_caches()
         self._folder.outside_state |= verdict.at_risk(self._watch.changes)
-        if round >= _ROUND_OF_NOTICE:
+        if round >= _ROUND_OF_NOTICE and self._watch.moving:
             self._give_notice()
         does_record_last = self._does_record_last()
         kept, self._recording = self._recording if self._carried() and not does_record_last else None, None

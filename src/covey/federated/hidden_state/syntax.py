@@ -5,7 +5,9 @@ import linecache
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple, TypeAlias, TypeGuard
+
+Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 
 
 class Mention(NamedTuple):
@@ -19,7 +21,7 @@ class Mention(NamedTuple):
 class FunctionTree:
     """A function's statements, with the way up from each of their parts."""
 
-    def __init__(self, node: ast.FunctionDef | ast.Lambda) -> None:
+    def __init__(self, node: Definition) -> None:
         self.body = node.body if isinstance(node, ast.FunctionDef) else [ast.copy_location(ast.Return(node.body), node)]
         self.nodes = [part for statement in self.body for part in ast.walk(statement)]
         self.parents = {child: part for part in self.nodes for child in ast.iter_child_nodes(part)}
@@ -35,27 +37,41 @@ class FunctionTree:
         return part
 
 
-@lru_cache(maxsize=256)
-def _tree_in(text: str, name: str, line: int) -> FunctionTree | None:
-    for node in _functions_in(text):
-        first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
-        if (getattr(node, "name", "<lambda>"), first) == (name, line):
-            return FunctionTree(node)
-    return None
+def definition(code: CodeType) -> Definition | None:
+    """None for a function that has no source, such as one given to `python -c`."""
+    linecache.checkcache(code.co_filename)
+    return _definition_in("".join(linecache.getlines(code.co_filename)), code.co_name, code.co_firstlineno)
 
 
-@lru_cache(maxsize=8)
-def _functions_in(text: str) -> list[ast.FunctionDef | ast.Lambda]:
+@lru_cache(maxsize=1024)
+def _definition_in(text: str, name: str, line: int) -> Definition | None:
+    """None also for one of several lambdas on a line."""
+    found: list[Definition] = []
+    pending: list[ast.AST] = [_parsed(text)]
+    for node in pending:
+        first = min(getattr(part, "lineno", 0) for part in (node, *getattr(node, "decorator_list", ())))
+        if first <= line <= getattr(node, "end_lineno", line):
+            pending += ast.iter_child_nodes(node)
+            if isinstance(node, Definition) and (getattr(node, "name", "<lambda>"), first) == (name, line):
+                found.append(node)
+    return found[0] if len(found) == 1 else None
+
+
+@lru_cache(maxsize=32)
+def _parsed(text: str) -> ast.Module:
     try:
-        return [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef | ast.Lambda)]
+        return ast.parse(text)
     except SyntaxError:  # the file is being edited
-        return []
+        return ast.parse("")
 
 
 def tree_of(code: CodeType) -> FunctionTree | None:
-    """None for a function that has no source, such as one given to `python -c`."""
-    linecache.checkcache(code.co_filename)
-    return _tree_in("".join(linecache.getlines(code.co_filename)), code.co_name, code.co_firstlineno)
+    """None for a function without a `definition`."""
+    node = definition(code)
+    return _tree(node) if node else None
+
+
+_tree = lru_cache(maxsize=256)(FunctionTree)
 
 
 def is_name(part: ast.AST, name: str) -> TypeGuard[ast.Name]:

@@ -5,7 +5,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -166,27 +166,28 @@ def _locals(frame: FrameType) -> dict[str, Any]:
 
 
 def _users_functions(thing: object) -> list[FunctionType]:
-    return [function for function in _functions(thing) if is_users(function.__code__.co_filename)]
+    """The app's function that this is, those among a dict's values, or an object's methods."""
+    if type(thing) is dict:
+        return _users_among(list(thing.values())[:100])
+    if type(thing) is FunctionType:
+        return _users_among([thing])
+    if type(thing) is partial:
+        return _users_among([thing.func])
+    kind: type = type(_owner(thing))
+    return _methods_of(kind)
+
+
+def _users_among(things: Iterable[object]) -> list[FunctionType]:
+    return [one for one in things if type(one) is FunctionType and is_users(one.__code__.co_filename)]
 
 
 def _owner(thing: object) -> object:
     return thing.__self__ if inspect.ismethod(thing) else thing
 
 
-def _functions(thing: object) -> list[FunctionType]:
-    """The function that this is, those among a dict's values, or an object's methods."""
-    if type(thing) is dict:
-        return [value for value in list(thing.values())[:100] if type(value) is FunctionType]
-    if type(thing) is FunctionType:
-        return [thing]
-    inner = [thing.func] if type(thing).__name__ == "partial" else []  # type: ignore[attr-defined]
-    kind: type = type(_owner(thing))
-    return [*_methods_of(kind), *(member for member in inner if type(member) is FunctionType)]
-
-
 @lru_cache(maxsize=256)
 def _methods_of(kind: type) -> list[FunctionType]:
-    return [member for member in vars(kind).values() if type(member) is FunctionType]
+    return _users_among(vars(kind).values())
 
 
 def _outer_variables(function: FunctionType) -> Iterator[tuple[str, Variable]]:

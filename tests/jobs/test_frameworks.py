@@ -164,7 +164,7 @@ def test_inputs_outputs_and_checkpoints_go_through_s3(s3, stage, tmp_path, monke
     second = stage.submit("pass", out="s3://bucket/run", secrets=login)
     assert (stage.end(second), f"holds the files of job {job.id}" in second.reason) == ("failed", True)
     code = 'print("found", os.path.getmtime(checkpoints / "step"))'
-    second = stage.submit(code, out="s3://bucket/run", secrets=login, resume=True)
+    second = stage.submit(code, out="s3://bucket/run", secrets=login, resume=True, force=True)
     assert stage.end(second) == "succeeded"
     assert f"found {(tmp_path / 'pulled/checkpoints/step').stat().st_mtime}" in second.logs()
     system.pipe("bucket/run/checkpoints/step", b"6")

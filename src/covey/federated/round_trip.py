@@ -68,7 +68,8 @@ def _tell(dtype: str) -> None:
 
 def _may_be_cast(value: Any) -> bool:
     """It runs for every result, so it looks at one number of each array."""
-    for member in value.values() if type(value) is dict else value if type(value) in (list, tuple) else (value,):
+    members: Any = value.values() if type(value) is dict else value if type(value) in (list, tuple) else (value,)
+    for member in members:
         if type(member) is np.ndarray:
             first = member.item(0) if member.size else None
             if type(first) is float and first * _SPLITTER - (first * _SPLITTER - first) == first:
@@ -76,7 +77,7 @@ def _may_be_cast(value: Any) -> bool:
         elif type(member) in (dict, list, tuple):
             if _may_be_cast(member):
                 return True
-        elif isinstance(member, Mapping | tuple) or getattr(member, "ndim", 0):  # a state dict, or a tensor
+        elif isinstance(member, Mapping | tuple) or getattr(member, "shape", False):  # a state dict, or a tensor
             return True
     return False
 

@@ -583,6 +583,23 @@ def train(client, model):
     return descend(net, optimizer, client)
 """,
     ),
+    "control variates in a network for each client": (
+        "variates[...].w",
+        """
+variates = [Net() for _ in range(4)]
+def train(client, model):
+    net, own = set_weights(Net(), model), variates[client.index].state_dict()
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        net(client.index + 1).backward()
+        optimizer.step()
+        net.load_state_dict({"w": net.w.detach() + 0.1 * own["w"]})
+    own["w"] = own["w"] + tensors(model)["w"] - net.w.detach()
+    variates[client.index].load_state_dict(own)
+    return Result(get_weights(net))
+""",
+    ),
     "a schedule": (
         "optimizer",
         """

@@ -226,6 +226,7 @@ class _CallFollower(Follower):
         reads = inputs | stores.reads(subject, FRESH if receiver else callee)
         # These change a model that the call does not name.
         if name in _TRAINING or (is_statement and expressions and name.endswith("_") and is_gradient(expressions[0])):
+            self._has_trained = True
             self.flow.result |= {read._replace(is_training=True) for read in reads} | self._conditions
         if name in _CHANGING_ARGUMENT and is_statement and given:
             self._note_write(given[0].places, reads)

@@ -78,6 +78,7 @@ class Follower(ABC):
         self._scope, self._stores = Scope(task), Stores()
         self._conditions = frozenset[Read]()
         self._is_on_demand = False
+        self._has_trained = False
         self._steps = 0
         self._loops: list[ast.For | ast.While] = []
 
@@ -265,8 +266,10 @@ class Follower(ABC):
             self._scope.names[expression.id] = self._scope.names[expression.id].using(reads)
 
     def _note_load(self, places: set[Place], reads: frozenset[Read]) -> None:
+        """After training, what is made from a place's own old contents is no load, but is kept for the next call."""
         if is_given(reads):
-            self.flow.loaded |= places
+            old = [read for read in reads if not read.is_shallow] if self._has_trained else []
+            self.flow.loaded |= {place for place in places if not any(read.sees(place) for read in old)}
 
     def _note_write(self, places: frozenset[Place], reads: frozenset[Read]) -> None:
         self.flow.writes |= {Write(place, reads, self._conditions, self._is_on_demand) for place in places}

@@ -178,7 +178,10 @@ def _users_functions(thing: object) -> list[FunctionType]:
 
 
 def _users_among(things: Iterable[object]) -> list[FunctionType]:
-    return [one for one in things if type(one) is FunctionType and is_users(one.__code__.co_filename)]
+    """A function under a library's decorator, such as `torch.no_grad()`, counts too."""
+    functions = [one for one in things if type(one) is FunctionType]
+    wrapped = [inspect.unwrap(one) for one in functions if "__wrapped__" in vars(one)]
+    return [one for one in (*functions, *wrapped) if type(one) is FunctionType and is_users(one.__code__.co_filename)]
 
 
 def _owner(thing: object) -> object:

@@ -54,14 +54,18 @@ def saved(cluster, job, token=None):
 
 
 def test_working_files_come_back_to_the_submitter_and_what_is_too_large_stays_on_the_node(here, tmp_path):
+    (train := tmp_path / "train").mkdir()
+    (train / "rows.csv").write_text("1")
     job = here.submit(
         """
+        Path(os.environ["SM_CHANNEL_TRAIN"], "scaler.pkl").write_text("fitted")
         os.makedirs("a/b")
         Path("a/b/model.pt").write_text("weights")
         os.utime("a/b/model.pt", (1000, 1000))
         Path("large.pt").write_bytes(bytes(2 << 20))
         (model / "public").write_text("for all")
         """,
+        inputs={"train": train},
         out=tmp_path / "out",
     )
     job.wait(quiet=True)
@@ -70,6 +74,8 @@ def test_working_files_come_back_to_the_submitter_and_what_is_too_large_stays_on
     kept = here.cluster.covey.folder / "n0/kept" / job.id
     assert "as past a limit: large.pt" in job.logs()
     assert (str(kept) in job.logs(), (kept / "large.pt").stat().st_size) == (True, 2 << 20)
+    assert "as written to the job's inputs: train/scaler.pkl. Node" in job.logs()
+    assert texts(kept / "_inputs") == {"train/scaler.pkl": "fitted"}
 
     viewer, digest = here.cluster.token("viewer"), blob(here.cluster, job, "weights").name
     assert saved(here.cluster, job, viewer) == ["model/public"]

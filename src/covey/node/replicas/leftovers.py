@@ -4,7 +4,7 @@ import os
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,12 +31,15 @@ def settle(mirror: WorkingMirror, survey: WorkingFiles, kept: Path, node: str) -
             line += f". The limits are {show_size(int(limits.file_bytes))} for a file" * (limits.file_bytes < 2**62)
             line += f", and {limits.files:,} files or {show_size(int(limits.bytes))} in all" * (limits.bytes < 2**62)
         if reason in (Reason.LIMIT, Reason.IGNORED):
-            try:
-                _keep(mirror, names, kept)
-                line += f". Node {node} keeps them for {KEPT_DAYS} days, in {kept.absolute()}"
-            except OSError as error:
-                line += f". Node {node} could not keep them in {kept.absolute()}: {error.strerror}"
+            sources = {name.removeprefix(f"{WORK}/"): Path(mirror.path_of(name)).resolve() for name in names}
+            line += _keep({name: path for name, path in sources.items() if path.is_relative_to(mirror.top)}, kept, node)
         yield line
+
+
+def settle_inputs(written: Mapping[str, Path], kept: Path, node: str) -> str:
+    """Keep the files that a job has written to its inputs in the folder `kept`, and return the line for its log."""
+    sources = {f"_inputs/{name}": path for name, path in written.items()}
+    return f"left out, as written to the job's inputs: {_listed(written)}{_keep(sources, kept, node)}"
 
 
 def sweep(parent: Path) -> None:
@@ -47,21 +50,24 @@ def sweep(parent: Path) -> None:
                 shutil.rmtree(folder)
 
 
-def _keep(mirror: WorkingMirror, names: Iterable[str], kept: Path) -> None:
-    """They stay in the working folder too, where a replica may yet start again."""
-    kept.parent.mkdir(0o700, parents=True, exist_ok=True)
-    sweep(kept.parent)
-    for name in names:
-        source = Path(mirror.path_of(name)).resolve()
-        target = kept / name.removeprefix(f"{WORK}/")
-        if source.is_relative_to(mirror.top):
+def _keep(sources: Mapping[str, Path], kept: Path, node: str) -> str:
+    """Return the sentence that says where they are. They stay in place too, as a replica may yet start again."""
+    try:
+        kept.parent.mkdir(0o700, parents=True, exist_ok=True)
+        sweep(kept.parent)
+        kept.mkdir(exist_ok=True)
+        for name, source in sources.items():
+            target = kept / name
             target.parent.mkdir(parents=True, exist_ok=True)
             target.unlink(missing_ok=True)
             try:
                 target.hardlink_to(source)
             except OSError:  # it is on another file system
                 shutil.copy2(source, target)
-    os.utime(kept)
+        os.utime(kept)
+    except OSError as error:
+        return f". Node {node} could not keep them in {kept.absolute()}: {error.strerror}"
+    return f". Node {node} keeps them for {KEPT_DAYS} days, in {kept.absolute()}"
 
 
 def _listed(names: Iterable[str]) -> str:

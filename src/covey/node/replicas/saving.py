@@ -150,6 +150,8 @@ class ReplicaFiles:
             self._workspace.shared.leave(self._name)
         if self._working and self._is_at_rest(self._working) and not disowned.is_set():
             self._settle(self._working)
+        if not self._workspace.running and (written := self._workspace.written_to_inputs(seat.inputs)):
+            self._log.say(leftovers.settle_inputs(written, self._kept(), self._machine.name))
         if trouble:
             self._log.say(trouble)
         return trouble
@@ -213,9 +215,12 @@ class ReplicaFiles:
     def _settle(self, working: WorkingMirror) -> None:
         survey = working.survey()
         survey.left_out[Reason.LIMIT] += [name for name, stamp in survey.chosen.items() if working.lacks(name, stamp)]
-        parent = places.state() if self._machine.is_pilot else self._machine.folder  # a pilot's folder goes with it
-        for line in leftovers.settle(working, survey, parent / "kept" / self._order.job, self._machine.name):
+        for line in leftovers.settle(working, survey, self._kept(), self._machine.name):
             self._log.say(line)
+
+    def _kept(self) -> Path:
+        parent = places.state() if self._machine.is_pilot else self._machine.folder  # a pilot's folder goes with it
+        return parent / "kept" / self._order.job
 
     def _limits(self) -> Limits:
         largest = math.inf if self._order.spec.out else self._order.max_upload

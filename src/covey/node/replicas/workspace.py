@@ -1,8 +1,11 @@
 """A job's folder on this node, which its replicas here share and which lasts as long as they do."""
 
+import os
 import shutil
+import stat
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from covey.core import files, remote
@@ -48,6 +51,7 @@ class Workspace:
             self.shared = SharedFolders((in_place or path) / f".versions-{path.name}", self.out, start, top, path)
         self._working: WorkingMirror | None = None
         self._folders: dict[str, Path] = {}
+        self._fetched_at: dict[Path, int] = {}  # of each input's copy, by the file system's clock
         self._turn = threading.Lock()
 
     def working_mirror(self, limits: Limits) -> WorkingMirror | None:
@@ -88,7 +92,21 @@ class Workspace:
                 elif not call(remote.fetch_all, source, str(target)):
                     raise CoveyError(f"there are no files at {source}")
                 self._folders[source] = target
+                if not is_code:
+                    target.mkdir(parents=True, exist_ok=True)
+                    os.utime(target)
+                    self._fetched_at[target] = target.stat().st_ctime_ns
             return self._folders[source]
+
+    def written_to_inputs(self, inputs: Mapping[str, Path]) -> dict[str, Path]:
+        """The files that the job has made or changed in this node's copies of its inputs, named as `train/cache.pt`."""
+        written = {}
+        for name, folder in inputs.items():
+            for path in folder.rglob("*") if folder in self._fetched_at else ():
+                with suppress(OSError):
+                    if stat.S_ISREG((status := path.lstat()).st_mode) and status.st_mtime_ns > self._fetched_at[folder]:
+                        written[f"{name}/{path.relative_to(folder)}"] = path
+        return written
 
 
 def _download_bundle(errands: Errands, digest: str, target: Path) -> None:

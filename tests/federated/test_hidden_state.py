@@ -482,6 +482,21 @@ def counter_for_a_helper(run, train):
     return state.model
 
 
+def counter_under_a_librarys_decorator(run, train):
+    state, step = run.state(model=zeros()), 0
+
+    @np.errstate(all="ignore")
+    def rate():
+        nonlocal step
+        step += 1
+        return 1 if step < 5 else 0.1
+
+    for round in run.rounds(ROUNDS):
+        state.model = {"w": rate() * run.gather(train.bind(state.model)).value["w"]}
+        crash_point(run, round)
+    return state.model
+
+
 class Halver:
     def __init__(self):
         self.calls = 0
@@ -550,6 +565,7 @@ REFUSED = {
     number_that_settles_beside_a_file: "scale",
     counter_with_a_period: "step",
     counter_for_a_helper: "step",
+    counter_under_a_librarys_decorator: "step",
     counter_in_an_object: "halver",
     rng_now_and_then: "rng",
     copy_now_and_then: "best",

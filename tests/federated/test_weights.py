@@ -8,6 +8,7 @@ import safetensors.numpy
 
 from covey.core.errors import UsageError
 from covey.federated import App, Result, get_weights, set_weights
+from tests.federated.apps import run_server
 
 services = pytest.mark.services
 
@@ -365,3 +366,14 @@ def test_torchscript_works_and_what_cannot_be_averaged_is_refused():
     with pytest.raises(UsageError, match="no weights that can be averaged"):
         set_weights(RANSACRegressor(), line)
     assert set_weights(SGDRegressor(), line).partial_fit([[1]], [3]).predict([[1]]) == pytest.approx([3], abs=0.01)
+
+
+@pytest.mark.services
+def test_a_server_function_may_return_the_network_itself():
+    import torch
+
+    net = torch.nn.Linear(2, 1)
+    saved = run_server(lambda run: net).model
+    assert {name: array.tolist() for name, array in saved.items()} == {
+        name: weight.tolist() for name, weight in net.named_parameters()
+    }

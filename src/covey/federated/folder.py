@@ -7,7 +7,7 @@ import os
 import shutil
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from covey.core.arrays import Arrays
 from covey.core.errors import CoveyError, UsageError, sample
 from covey.core.values import UnsupportedValue, plain
 from covey.federated.journal import CLIENTS, DATABASE, SAVED_MODEL, Journal
+from covey.federated.weights import get_weights
 from covey.protocol.states import JOURNAL, METRICS, MODEL, REPLACED, SIGNS_OF_A_RUN
 
 logger = logging.getLogger("covey")
@@ -162,6 +163,9 @@ def _write_model(model: Arrays, draft: Path, path: Path) -> None:
 def as_model(returned: object) -> Arrays:
     """Check what the server function returned."""
     advice = "return a flat dict of arrays, or None. The rounds are kept: mend it, then use --resume --force"
+    if not isinstance(returned, Mapping | list | tuple | np.ndarray):
+        with suppress(UsageError):
+            return get_weights(returned)
     if not isinstance(returned, Mapping):
         raise CoveyError(f"the server function returned a {type(returned).__name__}; {advice}")
     try:

@@ -63,7 +63,7 @@ class Reply(NamedTuple):
     version: bytes | None = None  # the client's new state, if that changed
     outlier: bool = False  # its weight or values are too extreme for a partial
     foreseen: bool = False  # its failure is one that a simulation was asked for, so it is no news
-    value: Value = None  # in place of `update`, where the terms ask for that
+    value: Value = None  # in place of `update`, where the terms ask for that, or a small value is to be added up
     seconds: float | None = None  # that the client took, to succeed or to fail. It is only ever shown
     is_fatal: bool = False  # its failure ends the run
     checksum: int | None = None  # of the update's file, if that came from another machine: see `spool.check`

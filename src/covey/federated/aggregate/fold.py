@@ -51,11 +51,11 @@ class Fold:
     def _add_group(self, group: Sequence[int]) -> None:
         for subtotal in [self._subtotals.pop(client) for client in group if client in self._subtotals]:
             self.total(subtotal.layout).add(*subtotal.take())
-        spooled = [reply for reply in map(self._waiting.pop, group) if reply.update]
+        single = [reply for reply in map(self._waiting.pop, group) if reply.update or reply.value is not None]
         # A partial of one update is that update, so it can go straight into the total.
-        direct = [reply for reply in spooled if reply.outlier or len(group) == 1]
+        direct = [reply for reply in single if reply.outlier or len(group) == 1]
         partials: dict[Layout, Accumulator] = {}
-        for reply in spooled:
+        for reply in single:
             if not reply.outlier and len(group) > 1:
                 if (layout := self._layout(reply)) not in partials:
                     partials[layout] = self._summation.partial(layout)
@@ -66,7 +66,10 @@ class Fold:
             self._add(reply, self.total(self._layout(reply)))
 
     def _add(self, reply: Reply, target: Accumulator) -> None:
-        path = self._terms.spool / str(reply.update)
+        if not reply.update:
+            target.add(flatten(reply.value), reply.weight)
+            return
+        path = self._terms.spool / reply.update
         target.add(flatten(codec.view(path)), reply.weight)
         spool.check(path, reply.checksum)
         path.unlink()

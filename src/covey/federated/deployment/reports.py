@@ -16,6 +16,8 @@ from covey.federated.vetting import Refused, vet
 from covey.federated.wrapping import Wrapping
 from covey.protocol.phases import Outcome
 
+_MOST_IN_MEMORY = 256  # small results that wait to be added up. A file for each would take longer than the sum
+
 
 def read(exchange: Exchange, client: int, report: Mapping[str, Any], blobs: Blobs) -> Reply:
     """The worker has checked its result, but nothing from a node is believed."""
@@ -44,7 +46,7 @@ def read(exchange: Exchange, client: int, report: Mapping[str, Any], blobs: Blob
         return Reply(client, str(refusal))
 
     reply = vetted.reply(client, terms, report["state"] and report["state"].encode())
-    if terms.by_hand:
+    if terms.by_hand or (inline and terms.summation and terms.cohort_size <= _MOST_IN_MEMORY):
         return reply._replace(value=vetted.value)
     update = None if vetted.value is None else str(client)
     with writing(terms.spool):

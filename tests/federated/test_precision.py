@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16, finfo
+from safetensors.numpy import load_file
 
 from covey import federated as fed
 from covey.core.errors import CoveyError, UsageError
@@ -239,3 +240,28 @@ def test_a_stored_run_without_a_remainder_goes_on(tmp_path):
     found = stored_half_app.app.run(clients=4, workers=0, out=out, resume=True, force=True)
     assert (found.model["w"].dtype, found.model["w"].tolist()) == (bfloat16, [2] * 3)
     assert found.metrics == stored_half_app.app.run(clients=4, workers=0).metrics
+
+
+def test_a_cast_in_a_module_beside_the_app_is_undone_with_no_framework_loaded(covey):
+    covey.write("narrow.py", "def trained(w):\n    return w.astype('f2').astype(w.dtype)")
+    covey.write(
+        "app.py",
+        """
+        import numpy as np, narrow
+        from covey.federated import App, FedAvg, Result
+        app = App()
+
+        @app.task
+        def train(client, model):
+            return Result({"w": narrow.trained(model["w"])})
+
+        @app.server
+        def main(run):
+            return FedAvg().fit(run, train, {"w": np.linspace(1.1, 1.5, 300, dtype="f4")}, rounds=1)
+        """,
+    )
+    assert "relative=False" in covey("run", "app.py", "--clients=1", "--workers=0", "--out=out").stderr
+    assert (
+        load_file(covey.folder / "out/model.safetensors")["w"].tolist()
+        == np.linspace(1.1, 1.5, 300, dtype="f4").tolist()
+    )

@@ -8,9 +8,12 @@ import inspect
 import linecache
 import logging
 import re
+import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cache, lru_cache
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -24,9 +27,10 @@ logger = logging.getLogger("covey")
 
 _LEAST_SHARE = 0.05  # of the weights that the cast has changed. With fewer left so, updates are far above a step
 _SURE_VALUES = 32  # so many different values are no round numbers that a task has come upon by chance
-_NAMES_16_BITS = re.compile(r"float16|bf16|fp16|\.half\(")
+_NAMES_16_BITS = re.compile(r"float16|bf16|fp16|\.half\b|\bf2\b")
 _DIGITS = {"bfloat16": 8, "float16": 11}  # binary
 _SPLITTER = 2.0 ** (53 - _DIGITS["float16"]) + 1  # Veltkamp's, which rounds a float to so many digits
+_CASTING_MODULES = ("torch", "tensorflow", "ml_dtypes")  # JAX imports the last
 _SAMPLED = 64
 _WIDE = (np.dtype(np.float32), np.dtype(np.float64))
 
@@ -39,6 +43,8 @@ def undo_cast(result: Any, sent: Callable[[], Value], function: Callable[..., An
         sent: Gives its arguments as they were before it had them. It is seldom called.
         function: The task.
     """
+    if sys.modules.keys().isdisjoint(_CASTING_MODULES) and not _app_names_16_bits(function):
+        return result  # nothing here can have cast it, and the task may be so quick that a look would show
     if not (isinstance(result, Result) and _may_be_cast(result.value)):
         return result
     try:
@@ -128,10 +134,24 @@ def _restored(
     if not restored or sum(map(len, unmoved)) < _LEAST_SHARE * inexact:
         return {}
     different = len(np.unique(np.concatenate([values[:4096] for values in unmoved])))
-    return restored if different >= _SURE_VALUES or _names_16_bits(function) else {}
+    return restored if different >= _SURE_VALUES or _names_16_bits(_file_of(function)) else {}
 
 
 @lru_cache
-def _names_16_bits(function: Callable[..., Any]) -> bool:
+def _app_names_16_bits(function: Callable[..., Any]) -> bool:
+    """Whether the task's file does, or any that has been imported from its folder."""
+    own = _file_of(function)
+    folder = f"{Path(own).absolute().parent}/"
+    modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]  # so none that is lazy
+    imported = (str(vars(module).get("__file__")) for module in modules)
+    return any(map(_names_16_bits, {own, *(file for file in imported if file.startswith(folder))}))
+
+
+@lru_cache
+def _names_16_bits(file: str) -> bool:
+    return any(map(_NAMES_16_BITS.search, linecache.getlines(file)))
+
+
+def _file_of(function: Callable[..., Any]) -> str:
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return bool(code and any(map(_NAMES_16_BITS.search, linecache.getlines(code.co_filename))))
+    return code.co_filename if code else ""

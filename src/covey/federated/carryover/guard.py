@@ -30,6 +30,7 @@ class _TaskRecord:
     calls: int = 0
     returns: int = 0
     clients: set[int] = field(default_factory=set)
+    skips: int = 0  # of the coming calls, once only their number decides which are looked at
 
 
 class _Carried(NamedTuple):
@@ -58,7 +59,12 @@ class CarryoverGuard:
         if not self._records:
             self._records = {name: _TaskRecord(flow_of(one)) for name, one in tasks.items()}
             self._gather_flows()
-        return partial(self._call, task) if self._places and task.name in self._records else task
+        if not (self._places and (record := self._records.get(task.name))):
+            return task
+        if record.skips and not self._refusal:
+            record.skips -= 1
+            return task
+        return partial(self._call, task)
 
     def _call(self, task: Task[...], client: Client, /, *args: Value, **kwargs: Value) -> Result:
         if self._refusal:
@@ -70,6 +76,9 @@ class CarryoverGuard:
         if len(record.clients) < _MOST_CLIENTS:
             record.clients.add(client.index)
         if not (record.calls in _WATCHED_CALLS or (is_return and record.returns <= _WATCHED_RETURNS)):
+            if record.returns >= _WATCHED_RETURNS:
+                record.skips = min((n - record.calls - 1 for n in _WATCHED_CALLS if n > record.calls), default=0)
+                record.calls += record.skips
             return task(client, *args, **kwargs)
 
         given, keys = list(_sizes((args, kwargs))), (client.index, client.name)

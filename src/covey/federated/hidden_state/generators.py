@@ -1,5 +1,6 @@
 """The global generators of Python, NumPy and torch, which commit with each round that has drawn from them."""
 
+import ctypes
 import importlib.util
 import random
 import sys
@@ -11,6 +12,8 @@ from covey.federated.journal import Changes, Journal
 
 GeneratorStates = dict[str, Any]  # by the library's name, in a form that JSON can hold
 
+_TWISTER_BYTES = 4 * (624 + 1)  # its words, and its position among them
+
 
 class GlobalGenerators:
     """For one loop. Make it at the loop's head: it puts the generators back as the loop's last commit left them."""
@@ -21,22 +24,37 @@ class GlobalGenerators:
         self.committed: GeneratorStates = journal.noted(self._key, loop) or {}  # only those that rounds have drawn from
         _restore(self.committed)
         self._latest = _capture() if self.committed else self._initial
+        self._twister = _twister()
 
     def go_back_to(self, committed: GeneratorStates) -> None:
         """Put all the generators as they were when this was `committed`."""
         _restore(self._initial | committed)
+        self._twister = None
 
     def end_round(self, changes: Changes) -> None:
         """Add the generators to what commits with the round, if it has drawn from any."""
-        now = _capture()
+        before, self._twister = self._twister, _twister()
+        # A normal deviate that NumPy has in hand is drawn without a change to the twister.
+        is_as_before = before and before == self._twister and not self._latest["numpy"]["has_gauss"]
+        now = _capture(self._latest["numpy"] if is_as_before else None)
         if drawn := {name: state for name, state in now.items() if state != self._latest.get(name)}:
             self.committed = changes.notes[self._key] = self.committed | drawn
         self._latest = now
 
 
-def _capture() -> GeneratorStates:
-    numpy: Any = np.random.get_state(legacy=False)
-    numpy["state"] = {key: np.asarray(part).tolist() for key, part in numpy["state"].items()}
+def _twister() -> bytes | None:
+    """The bytes of NumPy's global Mersenne twister, which are a hundred times quicker to get than its state."""
+    generator = np.random.get_bit_generator()
+    if type(generator) is not np.random.MT19937:
+        return None
+    return ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
+
+
+def _capture(numpy: Any = None) -> GeneratorStates:
+    """`numpy` is its generator's state, if that is known."""
+    if numpy is None:
+        numpy = np.random.get_state(legacy=False)
+        numpy["state"] = {key: np.asarray(part).tolist() for key, part in numpy["state"].items()}
     states = {"python": random.getstate(), "numpy": numpy}
     if torch := sys.modules.get("torch"):
         on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []

@@ -9,10 +9,12 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from covey.core import codec
 from covey.core.arrays import Array
+from covey.core.memory import private_memory
 from covey.core.values import Value
 
 _BLOCK_WORDS = 1 << 14  # of 8 bytes; a block of the vector stays in the cache while all its masks are added
-_ZEROS = memoryview(bytes(8 * _BLOCK_WORDS))
+_ZEROS = private_memory(8 * _BLOCK_WORDS)  # aligned, as are the masks
+_ZEROS[:] = bytes(len(_ZEROS))
 
 
 def derive(secret: bytes, *purpose: Value) -> bytes:
@@ -23,8 +25,8 @@ def derive(secret: bytes, *purpose: Value) -> bytes:
 def add_masks(vector: Array, masks: Iterable[tuple[bytes, int]]) -> None:
     """Add each key's stream, times its sign, to an int64 vector, modulo 2^64."""
     streams = [(_stream(key), np.add if sign > 0 else np.subtract) for key, sign in masks]
-    words = np.empty(_BLOCK_WORDS + 2, "<i8")  # `update_into` wants a cipher block to spare
-    room = words.view(np.uint8).data
+    room = private_memory(8 * (_BLOCK_WORDS + 2))  # `update_into` wants a cipher block to spare
+    words = np.frombuffer(room, "<i8")
     for start in range(0, len(vector), _BLOCK_WORDS):
         block = vector[start : start + _BLOCK_WORDS]
         zeros, mask = _ZEROS[: block.nbytes], words[: len(block)]

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from covey.core.arrays import Array, is_integral
+from covey.core.memory import private_memory
 from covey.core.values import Value, Where, locate
 from covey.federated import limbs
 from covey.federated.aggregate.sums import narrow
@@ -132,7 +133,8 @@ class Encoding:
     @np.errstate(under="ignore")
     def encode(self, result: Result) -> Array:
         """Values are rounded towards zero, so a clipped update never grows."""
-        vector, flat = np.empty(self.length, np.int64), flatten(result.value)
+        vector = np.frombuffer(private_memory(8 * self.length), np.int64)  # aligned, for the masks' sake
+        flat = flatten(result.value)
         for where, (span, words) in self._places.items():
             dtype, part = self._layout.leaves[where].dtype, np.ravel(flat[where])
             points, weight = self._scale.points(dtype, words), self._scale.weight_of(result)

@@ -30,6 +30,7 @@ def streamed(rounds, sites, task=step, clock=None, out=None, **options):
         for _ in run.rounds(rounds):
             found.append(run.stream(task.bind(state.model), like=state.model, **options))
             state.model = found[-1].value
+        return state.model
 
     return found, run_server(server, task, clients=sites, clock={} if clock is None else clock, out=out).metrics
 

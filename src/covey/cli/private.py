@@ -1,5 +1,6 @@
 """The coordinator and node that a custom job gets when it names none: one process, in a folder that goes with it."""
 
+import gc
 import logging
 import os
 import sys
@@ -24,6 +25,7 @@ def main() -> None:
     folder, news = Path(sys.argv[-2]), int(sys.argv[-1])
     outlive_user_signals()
     logging.getLogger("covey").setLevel(logging.ERROR)
+    gc.disable()  # the imports make no garbage, and `serve` enables it again
     engine = ThreadPoolExecutor(1).submit(containers.find)  # while the rest is imported
     from covey.coordinator.server import Options, serve
 

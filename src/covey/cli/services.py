@@ -1,5 +1,6 @@
 """The verbs that run until they are stopped: `server`, `worker` and `up`."""
 
+import gc
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -79,6 +80,7 @@ def server(
         most = max_upload_mb << 20 if max_upload_mb else flags.read("--max-upload", units.size, max_upload)
         if most < 1 << 20:
             raise UsageError("--max-upload is at least 1M")
+        gc.disable()  # the imports make no garbage, and `serve` enables it again
         from covey.coordinator.devices.attestation import DeviceRules
         from covey.coordinator.devices.tpm import TpmRules
         from covey.coordinator.server import Options, serve

@@ -91,6 +91,7 @@ def serve(options: Options) -> None:
         database.on_damage = _stop_at_once
         gc.freeze()  # or the objects of requests under way would have the collector walk all that is imported, often
         gc.set_threshold(20_000)
+        gc.enable()
         uvloop.run(_run(coordinator, servers))
 
 

@@ -27,16 +27,26 @@ def run(out, **options):
     return (out / "model.safetensors").read_bytes(), (out / "metrics.jsonl").read_bytes()
 
 
+def listing(folder):
+    """No file is opened, since closing one would release SQLite's locks on it."""
+    found = {}
+    for entry in os.scandir(folder) if os.path.isdir(folder) else ():  # noqa: PTH112
+        found[entry.name] = listing(entry.path) if entry.is_dir() else (entry.stat().st_size, entry.stat().st_ctime_ns)
+    return found
+
+
 def killed_at(point, out, **options):
-    """Run in a fork that gets SIGKILL just before its nth write. Return False if it had fewer."""
+    """Run in a fork that gets SIGKILL once the folder has changed so many times. Return False if it never has."""
     if not (pid := os.fork()):
-        writes = itertools.count()
+        changes, seen = itertools.count(), [None]
 
         def watch(frame, event, function):
             # A commit is seen by its return, since `with` does not report its call of `__exit__`.
             committed = event == "return" and frame.f_code.co_name in ("commit", "record_all", "rewind")
-            if (committed or (event == "c_call" and function.__name__ in WRITES)) and next(writes) == point:
-                os.kill(os.getpid(), signal.SIGKILL)
+            if committed or (event == "c_call" and function.__name__ in WRITES):
+                before, seen[0] = seen[0], listing(out)
+                if before != seen[0] and next(changes) == point:
+                    os.kill(os.getpid(), signal.SIGKILL)
 
         try:
             sys.setprofile(watch)
@@ -54,12 +64,12 @@ def size_of(folder):
 
 
 @pytest.mark.services
-@pytest.mark.parametrize("start", range(4))
+@pytest.mark.parametrize("start", range(2))
 def test_a_kill_before_any_write_resumes_to_the_same_bytes(ram_path, start):
     settings = {"rounds": 2, "clients": 2}
     expected = run(ram_path / "unbroken", settings=settings)
     files = len(list((ram_path / "unbroken").rglob("*")))
-    for point in itertools.count(start, 4):
+    for point in itertools.count(start, 2):
         out = ram_path / str(point)
         if not killed_at(point, out, settings=settings):
             break
@@ -72,7 +82,7 @@ def test_a_kill_before_any_write_resumes_to_the_same_bytes(ram_path, start):
 def test_kills_while_extending_resume_to_the_same_bytes(tmp_path):
     expected = run(tmp_path / "unbroken", settings={"rounds": 3, "clients": 2})
     run(tmp_path / "short", settings={"rounds": 2, "clients": 2})
-    for point in range(0, 60, 2):
+    for point in range(0, 30, 2):
         out = shutil.copytree(tmp_path / "short", tmp_path / str(point))
         assert killed_at(point, out, settings={"rounds": 3, "clients": 2})
         assert run(out, resume=True, settings={"rounds": 3, "clients": 2}) == expected

@@ -128,6 +128,7 @@ def test_a_change_to_an_imported_file_needs_force(covey):
     assert load_file(covey.folder / "out/model.safetensors")["w"] == 103
 
 
+@pytest.mark.services
 def test_kills_at_random_moments_and_changing_workers_give_the_same_bytes(covey):
     args = ("run", stateful_app.__file__, "--clients", 30, "--set", "rounds=60", "--set", "clients=21", "--resume")
     covey(*args, "--out", "unbroken", "--workers", 0)

@@ -48,6 +48,7 @@ def arrays_stored_in(folder):
 
 
 @pytest.mark.parametrize("how", ["secure", "plain"])
+@pytest.mark.services
 def test_what_the_coordinator_stores_in_a_secure_round_holds_no_plain_update(covey, cluster, gates, how):
     """The plain round shows that this search does find an update that is there."""
     cluster.start_server().start_nodes(4)

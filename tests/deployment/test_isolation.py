@@ -154,6 +154,7 @@ def test_a_revoked_node_stops_and_its_name_is_free_again(covey, cluster):
         cluster.api("GET", "/v1/jobs", token=json.loads((covey.folder / "n0/node.json").read_text())["credential"])
 
 
+@pytest.mark.services
 def test_a_task_owns_its_arguments_for_as_long_as_it_keeps_them(covey, cluster):
     cluster.start_server().start_nodes(1)
     covey.write(

@@ -38,6 +38,7 @@ def hold(cluster, round, *flags):
     return id
 
 
+@pytest.mark.services
 def test_a_cancelled_job_yields_its_model_and_is_resumed_to_the_same_bytes(covey, cluster):
     flags, out = ("--set", "bad=2,5"), covey.folder / "out"
     covey(*RUN, *flags, "--workers", 0, "--out", "whole")

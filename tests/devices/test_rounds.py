@@ -48,6 +48,7 @@ def test_a_round_over_selects_takes_exactly_its_goal_and_frees_the_seats_of_thos
     assert "no device 'h9'" in cluster("events", job, "--device", "h9", status=2).stderr
 
 
+@pytest.mark.services
 def test_a_device_that_cannot_go_on_ends_a_run_only_as_a_named_site(cluster, fleet):
     (sound,) = hands(cluster.start_server(), 1)
     fleet.enrol("d0")
@@ -86,6 +87,7 @@ def test_a_cancelled_job_yields_its_model_and_funnels_but_is_not_resumed(cluster
     assert "ran on devices" in cluster("run", fleet_app.__file__, "--clients", 1, "--resume", status=2).stderr
 
 
+@pytest.mark.services
 def test_devices_that_enrol_during_the_run_take_the_next_index(cluster, fleet):
     founder = Hand(cluster.start_server(), "m")
     job = fleet.submit(1, padding=0, options={"clients": 2, "min_clients": 2})
@@ -131,6 +133,7 @@ def test_seats_reports_and_limits_outlast_the_coordinator(cluster, fleet, databa
     assert [funnel["accepted"] for funnel in fleet.funnels(job)] == [2, 2]
 
 
+@pytest.mark.services
 def test_under_local_privacy_a_seat_counts_against_the_cap_though_its_report_was_late(cluster, fleet):
     late, quick, third, _ = hands(cluster.start_server(), 4)
     terms = {"padding": 0, "options": {"clients": 1}, "local": {"max_participations": 1}}
@@ -184,6 +187,7 @@ def test_a_silent_device_loses_its_seat_and_a_round_with_its_minimum_goes_on_wit
     assert "not checking in" not in cluster("events", job, "--device", "h0").stdout
 
 
+@pytest.mark.services
 def test_a_stream_uses_a_late_result_in_a_later_round_and_each_result_once(cluster, fleet):
     slow, quick, other = hands(cluster.start_server(), 3)
     job = fleet.submit(3, rounds=3, padding=0, stream=2, options={"clients": 1, "relative": False})

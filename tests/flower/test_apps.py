@@ -1,5 +1,6 @@
 """Flower's own apps, on the simulator and on nodes."""
 
+import itertools
 import json
 import os
 import shutil
@@ -10,6 +11,8 @@ import numpy as np
 import psutil
 import pytest
 
+from covey.flower import digests
+from covey.protocol.stored_files import StoredFile
 from tests.cluster import Cluster
 from tests.conftest import Command
 from tests.deployment.test_damage import flip
@@ -215,6 +218,17 @@ def test_a_start_over_keeps_what_the_first_start_had_reached(covey, nodes):
     assert [line["round"] for line in metrics(covey, "out/start-1")] == [0, 1, 2]
     assert (out / "start-1/app_metrics.jsonl").read_text() == "round 0\nround 1\nround 2\n"
     assert (out / "app/beside.txt").read_text() == "beside the code"
+
+
+def test_no_flipped_bit_among_the_digests_hides_a_damaged_model(tmp_path):
+    (tmp_path / "journal").mkdir()
+    (draft := tmp_path / "draft").write_bytes(b"weights")
+    digests.note_digest(tmp_path, draft, b"weights")
+    found = {"start-1/model.safetensors": StoredFile(size=7, modified=draft.stat().st_mtime_ns, digest="0" * 64)}
+    whole = (path := tmp_path / "journal/model-digests.jsonl").read_bytes()
+    for at, bit in itertools.product(range(len(whole)), range(8)):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << bit]) + whole[at + 1 :])
+        assert digests.damaged_models(tmp_path, found).keys() == found.keys()
 
 
 def test_a_model_that_rots_while_its_job_runs_is_noticed_when_it_is_pulled(covey, nodes):

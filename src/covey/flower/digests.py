@@ -22,7 +22,8 @@ def note_digest(run: Path, draft: Path, data: bytes) -> None:
     record = {"format": 1, "size": len(data), "time": draft.stat().st_mtime_ns}
     record = files.with_json_checksum({**record, "digest": hashlib.sha256(data).hexdigest()})
     with (run / _LIST).open("a") as file:
-        file.write(f"\n{json.dumps(record)}")  # a line that a full disk has cut short must not spoil this one
+        # Twice, or damage here would hide damage to the model. The empty lines keep a spoilt line from the next.
+        file.write(f"\n\n{json.dumps(record)}" * 2)
 
 
 def damaged_models(run: Path, found: Mapping[str, StoredFile]) -> dict[str, str]:

@@ -214,6 +214,7 @@ def test_a_job_does_not_succeed_without_the_outputs_of_a_worker_that_has_finishe
     assert job.reason.startswith("worker-0 has finished, but its outputs could not be saved")
 
 
+@pytest.mark.services
 def test_after_the_primary_an_idle_worker_is_stopped_and_those_that_compute_or_write_are_not(here, capsys):
     code = """
         if replica == "worker-1":
@@ -222,13 +223,13 @@ def test_after_the_primary_an_idle_worker_is_stopped_and_those_that_compute_or_w
             (model / "computed").write_text("whole")
         elif replica == "worker-2":
             with open("shard.bin", "w") as file:
-                time.sleep(1.2)
+                time.sleep(5)
                 file.write("whole")
         elif not primary:
             with open("train.log", "w"):
                 until("never")
     """
-    job = here.submit(code, replicas=4, cpu=0.5, grace=0.2)
+    job = here.submit(code, replicas=4, cpu=0.5, grace=2)
     wait_until(lambda: [one["cause"] for one in here.shown(job)["replicas"]][1:2] == ["stopped"], 60)
     here.open("go")
     job.wait()

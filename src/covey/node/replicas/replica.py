@@ -140,14 +140,16 @@ class Replica:
         is_awaited = isinstance(self.order.spec, CustomSpec) and self.order.spec.awaits_workers
         patience = max(self.order.grace, _AWAITED_IDLE_SECONDS * is_awaited)
         activity, busy_at = Activity(), time.monotonic()
+        was_writing = False  # one that has just closed its file gets the time to end
         while not (self._exited.wait(_LOOK_SECONDS) or self.halting.is_set()):
             if not self._running or activity.is_busy(self._launcher.pid, _LOOK_SECONDS):
                 busy_at = time.monotonic()
             elif time.monotonic() - busy_at >= patience:
-                if not self._files.is_writing():
+                is_writing = self._files.is_writing()
+                if not (is_writing or was_writing):
                     self._halted_as = (Cause.STOPPED, f"was stopped after {show_seconds(patience)} with nothing to do")
                     return self.halt()
-                busy_at = time.monotonic()
+                busy_at, was_writing = time.monotonic(), is_writing
         return None
 
     def _with_unsent_file(self, detail: str) -> str:

@@ -53,6 +53,7 @@ def test_a_task_gets_the_owners_config_and_none_of_the_nodes_secrets(covey, clus
     assert (covey.folder / "south/node.json").stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.services
 def test_messages_and_logs_stay_on_a_node_unless_its_owner_shares_them(covey, cluster):
     cluster.start_server().start_node("closed")
     cluster.start_node("open", "--share-logs")

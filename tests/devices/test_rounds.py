@@ -67,6 +67,7 @@ def test_a_device_that_cannot_go_on_ends_a_run_only_as_a_named_site(cluster, fle
     assert fleet_app.SECRET not in told
 
 
+@pytest.mark.services
 def test_a_deadline_ends_a_round_and_below_the_minimum_fails_it(cluster, fleet):
     first, second = hands(cluster.start_server(), 2)
     job = fleet.submit(2, rounds=2, padding=0, options={"deadline": 3, "min_clients": 1})
@@ -76,6 +77,7 @@ def test_a_deadline_ends_a_round_and_below_the_minimum_fails_it(cluster, fleet):
     assert [funnel["accepted"] for funnel in fleet.funnels(job)] == [1, 0]
 
 
+@pytest.mark.services
 def test_a_cancelled_job_yields_its_model_and_funnels_but_is_not_resumed(cluster, fleet):
     (hand,) = hands(cluster.start_server(), 1)
     job = fleet.submit(1, rounds=2, padding=0)
@@ -204,6 +206,7 @@ def test_a_stream_uses_a_late_result_in_a_later_round_and_each_result_once(clust
     assert [(line["clients"], line["staleness"]) for line in lines] == [(["h1"], 0), (["h0"], 1), (["h1"], 1)]
 
 
+@pytest.mark.services
 def test_retry_windows_grow_with_the_fleet_and_are_jittered_also_after_a_restart(cluster):
     first = Hand(cluster.start_server("--check-in-rate", 0.5), "first")
     assert 1.5 <= first.check_in()["retry"]["after"] <= 4.5

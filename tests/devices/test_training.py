@@ -147,6 +147,7 @@ def test_a_late_device_is_interrupted_and_a_killed_one_says_so_afterwards(cluste
     assert "computation: interrupted (it was killed)" in cluster("events", job, "--device", "killed").stdout
 
 
+@pytest.mark.services
 def test_a_device_is_eligible_by_its_collections_and_its_task_reads_them(cluster, fleet):
     fleet.cluster.start_server()
     job = fleet.reached(fleet.enrol("a").submit(1, eligible={"min_examples": 2, "within": "1h"}))

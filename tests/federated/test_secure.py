@@ -80,6 +80,7 @@ def test_the_graph_is_mutual_and_sparse_for_large_cohorts(size):
         max_size=6,
     )
 )
+@pytest.mark.services
 def test_values_up_to_1000_and_weights_up_to_100000_come_out_within_the_tolerance(results):
     def task(client):
         values, weight = results[client.index]

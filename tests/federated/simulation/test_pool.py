@@ -82,6 +82,7 @@ def test_a_worker_lost_while_adding_leaves_no_trace():
     assert mean_bytes(sabotage, workers=2) == mean_bytes(noise)
 
 
+@pytest.mark.services
 def test_a_task_that_keeps_crashing_or_hangs_costs_only_its_client():
     def troubled(client):
         if client.index == 5:

@@ -17,7 +17,7 @@ CACHED_FUNCTION = type(functools.cache(len))
 _SAMPLED = 16
 
 
-class Instance(NamedTuple):
+class NewObject(NamedTuple):
     """Stands for an object of which only the class is known."""
 
     kind: type
@@ -25,7 +25,7 @@ class Instance(NamedTuple):
 
 def class_of(thing: object) -> type:
     """The class of an object, or of the one that it stands for."""
-    return thing.kind if type(thing) is Instance else type(thing)
+    return thing.kind if type(thing) is NewObject else type(thing)
 
 
 def users_function(thing: Any) -> FunctionType | None:
@@ -82,7 +82,7 @@ def attribute(thing: object, name: str) -> Any:
     """An attribute as it is stored, or None. torch stores a network's layers apart."""
     if thing is None:
         return None
-    holder = thing.kind if type(thing) is Instance else thing
+    holder = thing.kind if type(thing) is NewObject else thing
     layers = inspect.getattr_static(holder, "_modules", None)
     return inspect.getattr_static(holder, name, layers.get(name) if isinstance(layers, dict) else None)
 

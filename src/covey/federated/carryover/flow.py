@@ -13,8 +13,8 @@ from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from covey.federated.carryover import code
-from covey.federated.carryover.follower import FORMS, Callee, Flow, Follower, Scope, is_given, is_gradient
-from covey.federated.carryover.origins import FRESH, Origin, Stores, at, either, made_by
+from covey.federated.carryover.follower import FORMS, Callee, Follower, Scope, TaskFlow, is_given, is_gradient
+from covey.federated.carryover.origins import FRESH, Stores, Taint, at, either, made_by
 from covey.federated.carryover.places import (
     ARGUMENT,
     CLIENT,
@@ -46,7 +46,7 @@ _RESETS = {
 }
 
 
-def flow_of(task: object) -> Flow:
+def flow_of(task: object) -> TaskFlow:
     """Nothing is found in a task that is not the app's own, that has no source, or that cannot be followed."""
     with suppress(Exception):  # whatever is not understood has to run
         if callee := _callee(task):
@@ -57,7 +57,7 @@ def flow_of(task: object) -> Flow:
             named = {name: at((Root((ARGUMENT, name), name),)) for name in signature.kwonlyargs}
             follower.enter(callee, [at((CLIENT,)), *given], named)
             return follower.flow
-    return Flow()
+    return TaskFlow()
 
 
 class _CallFollower(Follower):
@@ -67,10 +67,10 @@ class _CallFollower(Follower):
         self._modules: set[int] = set()  # that have been entered
         self._methods = defaultdict[str, dict[int, Any]](dict)  # of their classes, by name
 
-    def enter(self, callee: Callee, given: Sequence[Origin], named: dict[str, Origin]) -> Origin:
+    def enter(self, callee: Callee, given: Sequence[Taint], named: dict[str, Taint]) -> Taint:
         function, node, outer = callee
         if node in self._entered or len(self._entered) > _MOST_DEPTH:
-            return Origin(reads=self._stores.reads(*given, *named.values()))
+            return Taint(reads=self._stores.reads(*given, *named.values()))
         if id(function.__globals__) not in self._modules:
             self._modules.add(id(function.__globals__))
             for name, method in code.methods_in(function.__globals__):
@@ -84,7 +84,7 @@ class _CallFollower(Follower):
         self._scope, self._conditions = caller, conditions
         return either(scope.returns)
 
-    def _parameters(self, callee: Callee, given: Sequence[Origin], named: dict[str, Origin]) -> dict[str, Origin]:
+    def _parameters(self, callee: Callee, given: Sequence[Taint], named: dict[str, Taint]) -> dict[str, Taint]:
         function: Any = callee.function
         signature = callee.node.args
         positional = [one.arg for one in (*signature.posonlyargs, *signature.args)]
@@ -94,12 +94,12 @@ class _CallFollower(Follower):
             for name, value in (defaults | (function.__kwdefaults__ or {})).items():
                 names[name] = at((code.object_root(value, name),)) if isinstance(value, dict | list) else FRESH
         if signature.vararg:
-            names[signature.vararg.arg] = Origin(items=tuple(given[len(positional) :]))
+            names[signature.vararg.arg] = Taint(items=tuple(given[len(positional) :]))
         if signature.kwarg:
-            names[signature.kwarg.arg] = Origin(reads=self._stores.reads(*named.values()))
+            names[signature.kwarg.arg] = Taint(reads=self._stores.reads(*named.values()))
         return names | dict(zip(positional, given, strict=False)) | named
 
-    def _call(self, node: ast.Call, is_statement: bool = False) -> Origin:
+    def _call(self, node: ast.Call, is_statement: bool = False) -> Taint:
         target = node.func
         name = target.attr if isinstance(target, ast.Attribute) else getattr(target, "id", "")
         match target:
@@ -111,7 +111,7 @@ class _CallFollower(Follower):
                 receiver, callee = FRESH, self._value(target)
         is_of_a_layer = name == "reset_parameters" and callee.known is None  # which is taken for its network
         is_method = isinstance(target, ast.Attribute) and (is_of_a_layer or not code.is_stored_in(receiver.known, name))
-        given: list[Origin] = []
+        given: list[Taint] = []
         for argument in node.args:
             value = self._value(argument.value if isinstance(argument, ast.Starred) else argument)
             given += value.items if isinstance(argument, ast.Starred) and value.items else [value]
@@ -119,7 +119,7 @@ class _CallFollower(Follower):
         if name in _SHOWING and is_statement:
             return FRESH
         if name == "next" and given and not is_method and (method := code.attribute(given[0].known, "__next__")):
-            callee = Origin(known=method) if code.users_function(method) else callee
+            callee = Taint(known=method) if code.users_function(method) else callee
 
         if callee.known is Result:
             spread = named.pop("**", FRESH)
@@ -137,10 +137,10 @@ class _CallFollower(Follower):
         if issubclass(type(callee.known), type) and code.is_users_class(callee.known):
             return self._construct(node, callee.known, given, named)
         if choices := self._choices(callee, receiver, name if is_method else None):
-            results: list[Origin] = []
+            results: list[Taint] = []
             fitting = [(one, first) for one, first in choices if _takes(one.node, len(first) + len(given), named)]
 
-            def follow(one: Callee, first: list[Origin]) -> None:
+            def follow(one: Callee, first: list[Taint]) -> None:
                 results.append(self.enter(one, [*first, *given], named))
 
             if fitting:
@@ -148,31 +148,31 @@ class _CallFollower(Follower):
                 return either(results)
         return self._library_call(node, name, receiver if is_method else None, callee, given, named, is_statement)
 
-    def _construct(self, node: ast.Call, kind: type, given: list[Origin], named: dict[str, Origin]) -> Origin:
+    def _construct(self, node: ast.Call, kind: type, given: list[Taint], named: dict[str, Taint]) -> Taint:
         """All the instances that a call makes are taken for their class, whose attributes they share."""
-        instance = at((code.object_root(kind, kind.__name__),), code.Instance(kind))
+        instance = at((code.object_root(kind, kind.__name__),), code.NewObject(kind))
         if found := _callee(code.attribute(kind, "__init__")):
             self.enter(found, [instance, *given], named)
             return instance
         if (fields := code.attribute(kind, "__match_args__")) and "**" not in named:  # a dataclass or a named tuple
-            values: dict[Any, Origin] = dict(zip(fields, given, strict=False)) | named
+            values: dict[Any, Taint] = dict(zip(fields, given, strict=False)) | named
             if issubclass(kind, tuple):
                 values |= {fields.index(field): value for field, value in values.items()}
-            return Origin(self._record(node, values).places, known=instance.known)
+            return Taint(self._record(node, values).places, known=instance.known)
         return instance.using(self._stores.reads(*given, *named.values()))
 
-    def _follow_method(self, method: object, *given: Origin) -> Origin | None:
+    def _follow_method(self, method: object, *given: Taint) -> Taint | None:
         found = _callee(method)
         return self.enter(found, given, {}) if found else None
 
-    def _inherited(self, name: str) -> tuple[Origin, Origin]:
+    def _inherited(self, name: str) -> tuple[Taint, Taint]:
         """`self`, and the method that `super().name` is."""
         kind = code.outer_root(self._scope.function, "__class__").value()
         bases = kind.__mro__[1:] if isinstance(kind, type) else ()
         method = next((vars(base)[name] for base in bases if name in vars(base)), None)
-        return next(iter(self._scope.names.values()), FRESH), Origin(known=method)
+        return next(iter(self._scope.names.values()), FRESH), Taint(known=method)
 
-    def _choices(self, callee: Origin, receiver: Origin, method: str | None) -> list[tuple[Callee, list[Origin]]]:
+    def _choices(self, callee: Taint, receiver: Taint, method: str | None) -> list[tuple[Callee, list[Taint]]]:
         """The app's functions that a call may enter, each with the arguments that come before the given ones."""
         known = callee.known
         if type(known) is Callee:
@@ -196,12 +196,12 @@ class _CallFollower(Follower):
         self,
         node: ast.Call,
         name: str,
-        receiver: Origin | None,
-        callee: Origin,
-        given: list[Origin],
-        named: dict[str, Origin],
+        receiver: Taint | None,
+        callee: Taint,
+        given: list[Taint],
+        named: dict[str, Taint],
         is_statement: bool,
-    ) -> Origin:
+    ) -> Taint:
         stores, operands, expressions = self._stores, list(given), list(node.args)
         if receiver and isinstance(node.func, ast.Attribute):
             operands, expressions = [receiver, *given], [node.func.value, *node.args]
@@ -247,17 +247,17 @@ class _CallFollower(Follower):
         node: ast.Call,
         name: str,
         is_method: bool,
-        operands: list[Origin],
+        operands: list[Taint],
         expressions: list[ast.expr],
-        named: dict[str, Origin],
-    ) -> Origin | None:
+        named: dict[str, Taint],
+    ) -> Taint | None:
         """The value of a call that only leads to an object's parts or puts them together. None for any other."""
         stores = self._stores
         subject, *others = operands or [FRESH]
         if name in FORMS:
             return FRESH
         if name in _GLANCES or (is_method and name == "keys"):
-            return Origin(reads=stores.glance(subject))
+            return Taint(reads=stores.glance(subject))
         if is_method and name in _VIEWS:
             return subject
         if name == "dict" and named and not (operands or "**" in named):
@@ -266,21 +266,21 @@ class _CallFollower(Follower):
             self._store(expressions[0], subject, self._step(expressions[1], others[0]), others[1])
             return FRESH
         if is_method and name == "values":
-            return Origin(items=(stores.member(subject, Wildcard.ANY),))
+            return Taint(items=(stores.member(subject, Wildcard.ANY),))
         if name == "reversed":
             return subject
         if name in ("list", "tuple", "dict") and subject.items:
-            return Origin(items=(stores.member(either(subject.items), 1),)) if name == "dict" else subject
+            return Taint(items=(stores.member(either(subject.items), 1),)) if name == "dict" else subject
         if name in ("zip", "enumerate") or (is_method and name == "items"):
             members = [stores.member(one, Wildcard.ANY) for one in (operands if name == "zip" else [subject])]
-            return Origin(items=(Origin(items=tuple(members if name == "zip" else [FRESH, *members])),))
+            return Taint(items=(Taint(items=tuple(members if name == "zip" else [FRESH, *members])),))
         if is_method and name in ("parameters", "named_parameters", "modules", "children", "state_dict"):
             each = stores.member(subject, Wildcard.WEIGHTS) if name not in ("modules", "children") else subject
-            return Origin(items=(Origin(items=(FRESH, each)) if name.startswith("named") else each,))
+            return Taint(items=(Taint(items=(FRESH, each)) if name.startswith("named") else each,))
         if (name == "getattr" or (is_method and name in _LOOKUPS)) and others and len(expressions) > 1:
             found = stores.member(subject, step := self._step(expressions[1], others[0]))
             if name == "pop":
-                found = Origin(reads=stores.reads(found))
+                found = Taint(reads=stores.reads(found))
                 self._store(expressions[0], subject, step, FRESH)
             return either([found, *others[1:]]).using(stores.reads(others[0]))
         return None
@@ -292,7 +292,7 @@ class _CallFollower(Follower):
             keys += [self._step(key, self._value(key)) if key else Wildcard.ANY for key in written]
         return keys
 
-    def _attribute(self, holder: Origin, name: str) -> Origin:
+    def _attribute(self, holder: Taint, name: str) -> Taint:
         if code.is_users_module(holder.known):
             return self._outer_variable(code.global_root(vars(holder.known), name))
         known = code.attribute(holder.known, name)
@@ -307,7 +307,7 @@ def _callee(thing: Any) -> Callee | None:
     return Callee(function, node) if function and node else None
 
 
-def _takes(node: Definition, given: int, named: dict[str, Origin]) -> bool:
+def _takes(node: Definition, given: int, named: dict[str, Taint]) -> bool:
     signature = node.args
     most = len(signature.posonlyargs) + len(signature.args)
     has_enough = "**" in named or given + len(named) >= most - len(signature.defaults)

@@ -11,7 +11,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from covey.federated.carryover import code
-from covey.federated.carryover.origins import FRESH, Origin, Stores, at, either, made_by
+from covey.federated.carryover.origins import FRESH, Stores, Taint, at, either, made_by
 from covey.federated.carryover.places import (
     CLIENT,
     Place,
@@ -36,7 +36,7 @@ FORMS = {"shape", "dtype", "ndim", "size", "device", "numel", "zeros_like", "one
 
 
 @dataclass
-class Flow:
+class TaskFlow:
     """What a task does with the things that outlive its call."""
 
     result: set[Read] = field(default_factory=set)  # what its value and weight may depend on
@@ -63,9 +63,9 @@ class Scope:
 
     function: FunctionType
     outer: "Scope | None" = None
-    names: dict[str, Origin] = field(default_factory=dict)
+    names: dict[str, Taint] = field(default_factory=dict)
     shared: set[str] = field(default_factory=set)  # declared global or nonlocal
-    returns: list[Origin] = field(default_factory=list)
+    returns: list[Taint] = field(default_factory=list)
     exits: list[Stores] = field(default_factory=list)
     has_left: bool = False  # the branch that is being followed goes no further
 
@@ -74,7 +74,7 @@ class Follower(ABC):
     """Goes through statements in their order, and through both branches of an `if`. Calls are a subclass's job."""
 
     def __init__(self, task: FunctionType) -> None:
-        self.flow = Flow()
+        self.flow = TaskFlow()
         self._scope, self._stores = Scope(task), Stores()
         self._conditions = frozenset[Read]()
         self._is_on_demand = False
@@ -83,17 +83,17 @@ class Follower(ABC):
         self._loops: list[ast.For | ast.While] = []
 
     @abstractmethod
-    def _call(self, node: ast.Call, is_statement: bool = False) -> Origin: ...
+    def _call(self, node: ast.Call, is_statement: bool = False) -> Taint: ...
 
     @abstractmethod
-    def _attribute(self, holder: Origin, name: str) -> Origin: ...
+    def _attribute(self, holder: Taint, name: str) -> Taint: ...
 
     @abstractmethod
-    def _follow_method(self, method: object, *given: Origin) -> Origin | None: ...
+    def _follow_method(self, method: object, *given: Taint) -> Taint | None: ...
 
     # Expressions
 
-    def _value(self, node: ast.expr) -> Origin:
+    def _value(self, node: ast.expr) -> Taint:
         self._steps += 1
         if self._steps > _MOST_STEPS:
             raise TooLong
@@ -110,7 +110,7 @@ class Follower(ABC):
             case ast.Call():
                 return self._call(node)
             case ast.Tuple(items) if not any(isinstance(item, ast.Starred) for item in items):
-                return Origin(items=tuple(map(self._value, items)))
+                return Taint(items=tuple(map(self._value, items)))
             case ast.Dict(keys, values) if keys and all(isinstance(key, ast.Constant) for key in keys):
                 fields = zip(keys, map(self._value, values), strict=True)
                 return self._record(node, {getattr(key, "value", None): value for key, value in fields})
@@ -124,11 +124,11 @@ class Follower(ABC):
             case ast.JoinedStr():  # a label, or the name of a file
                 return FRESH
             case ast.Lambda():
-                return Origin(known=Callee(self._scope.function, node, self._scope))
+                return Taint(known=Callee(self._scope.function, node, self._scope))
             case ast.Compare(left, [ast.In() | ast.NotIn()], [right]):
-                return Origin(reads=self._stores.reads(self._value(left)) | self._test(right))
+                return Taint(reads=self._stores.reads(self._value(left)) | self._test(right))
             case ast.Compare(tested, [ast.Is() | ast.IsNot()]) | ast.UnaryOp(ast.Not(), tested):
-                return Origin(reads=self._test(tested))
+                return Taint(reads=self._test(tested))
             case ast.IfExp(test, body, otherwise):
                 with self._under(reads := self._test(test)):
                     return either([self._value(body), self._value(otherwise)]).using(reads)
@@ -139,12 +139,12 @@ class Follower(ABC):
             case ast.ListComp() | ast.SetComp() | ast.GeneratorExp() | ast.DictComp():
                 return self._comprehension(node)
             case ast.Yield(ast.expr() as expression):
-                self._scope.returns.append(Origin(items=(self._value(expression),)))
+                self._scope.returns.append(Taint(items=(self._value(expression),)))
                 return FRESH
         parts = [self._value(child) for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
         return made_by(node, self._stores.reads(*parts))
 
-    def _comprehension(self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp) -> Origin:
+    def _comprehension(self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp) -> Taint:
         names, reads = dict(self._scope.names), frozenset[Read]()
         for generator in node.generators:
             sequence = self._value(generator.iter)
@@ -154,26 +154,26 @@ class Follower(ABC):
         self._scope.names = names
         return self._list(node, [member]).using(reads)
 
-    def _list(self, node: ast.expr, members: list[Origin]) -> Origin:
+    def _list(self, node: ast.expr, members: list[Taint]) -> Taint:
         """A new list or dict. A change to one of its members is a change to the place that it came from."""
         member = either(members)
         if any(map(outlives_call, member.places)):
-            return Origin(items=(member,))
+            return Taint(items=(member,))
         return made_by(node, self._stores.reads(member))
 
-    def _record(self, node: ast.expr, fields: dict[Any, Origin]) -> Origin:
+    def _record(self, node: ast.expr, fields: dict[Any, Taint]) -> Taint:
         """A new object whose keys or fields are spelled out, so that its entries are told apart."""
         record = made_by(node, frozenset())
         for key, value in fields.items():
             self._store(node, record, key, value)
         return record
 
-    def _each(self, sequence: Origin) -> Origin:
+    def _each(self, sequence: Taint) -> Taint:
         if issubclass(type(sequence.known), dict):
-            return Origin(reads=self._stores.glance(sequence))
+            return Taint(reads=self._stores.glance(sequence))
         return self._stores.member(sequence, Wildcard.ANY)
 
-    def _variable(self, name: str) -> Origin:
+    def _variable(self, name: str) -> Taint:
         scope: Scope | None = self._scope
         while scope:
             if name in scope.names:
@@ -181,15 +181,15 @@ class Follower(ABC):
             scope = scope.outer
         return self._outer_variable(code.outer_root(self._scope.function, name))
 
-    def _outer_variable(self, root: Root) -> Origin:
+    def _outer_variable(self, root: Root) -> Taint:
         value = root.value()
         if issubclass(type(value), ModuleType):
-            return Origin(known=value)
+            return Taint(known=value)
         if issubclass(type(value), type):
             return at((code.object_root(value, root.name),), value)
         return self._stores.load((root,), value)
 
-    def _step(self, key: ast.expr, value: Origin) -> object:
+    def _step(self, key: ast.expr, value: Taint) -> object:
         if isinstance(key, ast.Constant) and isinstance(key.value, str | int):
             return key.value
         if isinstance(key, ast.UnaryOp) and ast.unparse(key) == "-1":
@@ -202,7 +202,7 @@ class Follower(ABC):
 
     # Assignments
 
-    def _assign(self, target: ast.expr, value: Origin) -> None:
+    def _assign(self, target: ast.expr, value: Taint) -> None:
         match target:
             case ast.Attribute(_, "requires_grad"):
                 pass
@@ -234,21 +234,21 @@ class Follower(ABC):
                 else:
                     self._store(holder, container, self._step(key, self._value(key)), value)
 
-    def _overwrite(self, expression: ast.expr, holder: Origin, value: Origin) -> None:
+    def _overwrite(self, expression: ast.expr, holder: Taint, value: Taint) -> None:
         """Replace an object's contents. If it is out of a collection that was not followed, it may be any source's."""
         self._store(expression, holder, Wildcard.ANY, value)
         if holder.places and all(is_made(place[0]) and len(place) > 1 for place in holder.places):
             sources = (read.place for read in holder.reads if not read.is_shallow)
-            self._store(expression, Origin(frozenset(filter(outlives_call, sources))), Wildcard.ANY, value)
+            self._store(expression, Taint(frozenset(filter(outlives_call, sources))), Wildcard.ANY, value)
 
-    def _store(self, expression: ast.expr, holder: Origin, step: object, value: Origin) -> None:
+    def _store(self, expression: ast.expr, holder: Taint, step: object, value: Taint) -> None:
         self._note_load(set(holder.places) or {read.place for read in holder.reads}, self._stores.reads(value))
         for place in holder.places:
             self._put(inside(place, step), value)
         if not holder.places:
             self._mix_into(expression, holder, self._stores.reads(value) | self._conditions)
 
-    def _put(self, place: Place, value: Origin) -> None:
+    def _put(self, place: Place, value: Taint) -> None:
         if place not in value.places:  # or else it is only put back
             self._note_write(frozenset({place}), self._stores.reads(value))
         earlier = self._stores.get(place)
@@ -257,7 +257,7 @@ class Follower(ABC):
         # When a global is filled, as in `if calls == 1: data = load()`, does not decide what it is filled with.
         self._stores.put(place, value if outlives_call(place) else value.using(self._conditions))
 
-    def _mix_into(self, expression: ast.expr, holder: Origin, reads: frozenset[Read]) -> None:
+    def _mix_into(self, expression: ast.expr, holder: Taint, reads: frozenset[Read]) -> None:
         """From now on, an object also depends on `reads`."""
         for place in holder.places if reads else ():
             part = (*place, _MIXED_IN)
@@ -313,13 +313,13 @@ class Follower(ABC):
             case ast.Import(aliases):
                 for alias in aliases:
                     name = alias.name if alias.asname else alias.name.partition(".")[0]
-                    scope.names[alias.asname or name] = Origin(known=sys.modules.get(name))
+                    scope.names[alias.asname or name] = Taint(known=sys.modules.get(name))
             case ast.ImportFrom(str() as module, aliases, 0):
                 for alias in aliases:
-                    imported = self._attribute(Origin(known=sys.modules.get(module)), alias.name)
+                    imported = self._attribute(Taint(known=sys.modules.get(module)), alias.name)
                     scope.names[alias.asname or alias.name] = imported
             case ast.FunctionDef(name):
-                scope.names[name] = Origin(known=Callee(scope.function, node, scope))
+                scope.names[name] = Taint(known=Callee(scope.function, node, scope))
             case ast.If(ast.Call(function), body, []) if self._loops and ast.unparse(function).endswith(_TYPE_TESTS):
                 self._block(body)  # such a loop picks out the members that need resetting
                 scope.has_left = False
@@ -351,7 +351,7 @@ class Follower(ABC):
                 with self._under(self._stores.reads(self._value(subject))):
                     self._branches(*(partial(self._block, case.body) for case in cases))
 
-    def _change_in_place(self, target: ast.expr, operand: Origin) -> None:
+    def _change_in_place(self, target: ast.expr, operand: Taint) -> None:
         old = self._value(target)
         reads = self._stores.reads(old, operand)
         self._note_write(old.places, reads)

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from covey.core.values import Value
 from covey.federated.carryover import snapshot
 from covey.federated.carryover.flow import flow_of
-from covey.federated.carryover.follower import Flow
+from covey.federated.carryover.follower import TaskFlow
 from covey.federated.carryover.places import OPTIMIZER, Place, Write, outlives_call, overlap
-from covey.federated.carryover.snapshot import Part, PartKind
+from covey.federated.carryover.snapshot import Content, ContentKind
 from covey.federated.client import Client, Result
 from covey.federated.hidden_state.fingerprints import is_optimizer
 from covey.federated.task import Task
@@ -26,7 +26,7 @@ _MOST_CLIENTS = 100_000  # that are remembered for that
 
 @dataclass
 class _TaskRecord:
-    flow: Flow
+    flow: TaskFlow
     calls: int = 0
     returns: int = 0
     clients: set[int] = field(default_factory=set)
@@ -34,7 +34,7 @@ class _TaskRecord:
 
 
 class _Carried(NamedTuple):
-    kind: PartKind
+    kind: ContentKind
     name: str  # as the source has it, without the keys, which may be a site's data
     depth: int  # a read has to name so much of the place to see it
     network: Place = ()  # the rest is for a parameter
@@ -102,7 +102,7 @@ class CarryoverGuard:
         read = {read.place for flow in flows for read in flow.result | flow.metrics if outlives_call(read.place)}
         self._places = read and read | self._loaded | {write.place[:-1] or write.place for write in self._writes}
 
-    def _compare(self, before: dict[Place, Part], after: dict[Place, Part], is_return: bool) -> None:
+    def _compare(self, before: dict[Place, Content], after: dict[Place, Content], is_return: bool) -> None:
         """Note the places that this call has changed, unless it has only filled a cache."""
         aliases = snapshot.aliases(before, after)
         for place, part in after.items():
@@ -118,7 +118,7 @@ class CarryoverGuard:
             self._changed.add(place)
             is_moving = is_again and not self._is_refill(place, writes, before, after)
             is_update = any(map(self._is_update, writes)) or _is_optimizers_memory(place, after)
-            if is_moving or (is_update and part.kind is not PartKind.PARAMETER):  # which may be frozen once it is made
+            if is_moving or (is_update and part.kind is not ContentKind.PARAMETER):  # which may be frozen once made
                 self._carried[place] = _describe(place, before, after)
 
     def _is_set_by_another_name(self, place: Place, aliases: dict[Place, list[Place]]) -> bool:
@@ -136,7 +136,7 @@ class CarryoverGuard:
         return write.is_cumulative or write.uses_arguments
 
     def _is_refill(
-        self, place: Place, writes: list[Write], before: dict[Place, Part], after: dict[Place, Part]
+        self, place: Place, writes: list[Write], before: dict[Place, Content], after: dict[Place, Content]
     ) -> bool:
         """Whether a cache has dropped one entry for another, as in `if loaded != client.index: data = load()`."""
         if any(write.is_cumulative or not self._is_on_demand(write) for write in writes):
@@ -151,13 +151,13 @@ class CarryoverGuard:
         written = {one.place[0] for one in self._writes}
         return write.is_on_demand or any(read.place[0] in written for read in write.conditions)
 
-    def _harmful(self, flow: Flow, given: list[int]) -> Place | None:
+    def _harmful(self, flow: TaskFlow, given: list[int]) -> Place | None:
         """A carried place that this task reads. `given` has the sizes of the arrays in its arguments and state."""
         loaded: list[Place] = []
         for place, carried in self._carried.items():
-            is_scalar = carried.kind is PartKind.SCALAR
+            is_scalar = carried.kind is ContentKind.SCALAR
             # A task may report its own counts and logs among its metrics.
-            is_written = carried.kind is PartKind.ARRAY and any(overlap(one.place, place) for one in flow.writes)
+            is_written = carried.kind is ContentKind.ARRAY and any(overlap(one.place, place) for one in flow.writes)
             reads = flow.result if is_scalar or is_written else flow.result | flow.metrics
             close = (read for read in reads if len(read.place) >= carried.depth)
             if any(read.sees(place) and (is_scalar or not read.is_shallow) for read in close):
@@ -177,24 +177,24 @@ class CarryoverGuard:
         return {identity for identity, size in sizes.items() if size in missing}
 
 
-def _is_optimizers_memory(place: Place, parts: dict[Place, Part]) -> bool:
+def _is_optimizers_memory(place: Place, parts: dict[Place, Content]) -> bool:
     holders = (parts[place[:at]].thing for at, step in enumerate(place) if step == "state")
     return any(is_optimizer(kind) for kind in map(type, holders))
 
 
-def _describe(place: Place, before: dict[Place, Part], after: dict[Place, Part]) -> _Carried:
+def _describe(place: Place, before: dict[Place, Content], after: dict[Place, Content]) -> _Carried:
     part, holders = after[place], [place[:length] for length in range(1, len(place))]
-    depth = max((len(one) + 1 for one in holders if after[one].kind is PartKind.OBJECT), default=1)
-    shown = holders if part.kind is PartKind.PARAMETER else holders[: depth - 1]
-    has_attributes = (PartKind.OBJECT, PartKind.NETWORK)
+    depth = max((len(one) + 1 for one in holders if after[one].kind is ContentKind.OBJECT), default=1)
+    shown = holders if part.kind is ContentKind.PARAMETER else holders[: depth - 1]
+    has_attributes = (ContentKind.OBJECT, ContentKind.NETWORK)
     steps = (f".{place[len(one)]}" if after[one].kind in has_attributes else "[...]" for one in shown)
     name = (place[0].name + "".join(steps)).replace("()[...]", "()")
     name += f".{OPTIMIZER}" if OPTIMIZER in place[len(shown) + 1 :] else ""
-    if part.kind is not PartKind.PARAMETER:
+    if part.kind is not ContentKind.PARAMETER:
         return _Carried(part.kind, name, depth)
-    network = next((one for one in holders if after[one].kind is PartKind.NETWORK), None)
+    network = next((one for one in holders if after[one].kind is ContentKind.NETWORK), None)
     if network and before[network].thing is not after[network].thing:  # a copy is kept, and nothing is loaded into it
-        return _Carried(PartKind.ARRAY, name, depth)
+        return _Carried(ContentKind.ARRAY, name, depth)
     return _Carried(part.kind, name, depth, network or place[:1], id(part.thing), part.thing.numel())
 
 
@@ -209,9 +209,9 @@ def _sizes(value: Any) -> Iterator[int]:
 
 
 def _refusal(task: str, carried: _Carried) -> str:
-    key = "layers" if carried.kind is PartKind.PARAMETER else re.findall(r"\w+", carried.name)[-1]
-    value = "get_weights(layers)" if carried.kind is PartKind.PARAMETER else "value"
-    hint = "; for the round's number there is client.round" if carried.kind is PartKind.SCALAR else ""
+    key = "layers" if carried.kind is ContentKind.PARAMETER else re.findall(r"\w+", carried.name)[-1]
+    value = "get_weights(layers)" if carried.kind is ContentKind.PARAMETER else "value"
+    hint = "; for the round's number there is client.round" if carried.kind is ContentKind.SCALAR else ""
     return (
         f"keeps `{carried.name}` from call to call, and the result of {task}() depends on it. A worker process may "
         "play other clients too, and may be replaced, so the result would be wrong. Make it anew in each call, or "

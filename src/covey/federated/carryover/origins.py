@@ -14,43 +14,43 @@ _MOST_MADE = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Origin:
+class Taint:
     """What is known of the value of an expression."""
 
     places: frozenset[Place] = frozenset()  # it may be the very object that is there
     reads: frozenset[Read] = frozenset()  # it is computed from these
-    items: tuple["Origin", ...] | None = None  # of a tuple that is written out
+    items: tuple["Taint", ...] | None = None  # of a tuple that is written out
     known: Any = None  # the object itself, if that can be looked up before the call
 
-    def using(self, reads: frozenset[Read]) -> "Origin":
+    def using(self, reads: frozenset[Read]) -> "Taint":
         """The same value, which also depends on `reads`."""
         if reads <= self.reads:
             return self
         items = self.items and tuple(item.using(reads) for item in self.items)
-        return Origin(self.places, self.reads | reads, items, self.known)
+        return Taint(self.places, self.reads | reads, items, self.known)
 
 
-FRESH = Origin()
+FRESH = Taint()
 
 
-def at(place: Place, known: object = None) -> Origin:
+def at(place: Place, known: object = None) -> Taint:
     """What the place held when the call began."""
-    return Origin(frozenset({place}), known=known)
+    return Taint(frozenset({place}), known=known)
 
 
-def made_by(expression: ast.expr, reads: frozenset[Read]) -> Origin:
+def made_by(expression: ast.expr, reads: frozenset[Read]) -> Taint:
     """A new object. It has a place, so that a change to it shows under each of its names."""
-    return Origin(frozenset({(Root((MADE, expression.lineno, expression.col_offset, id(expression)), ""),)}), reads)
+    return Taint(frozenset({(Root((MADE, expression.lineno, expression.col_offset, id(expression)), ""),)}), reads)
 
 
-def either(origins: Iterable[Origin]) -> Origin:
+def either(origins: Iterable[Taint]) -> Taint:
     """A value that may be any of these."""
     first, *rest = list(origins) or [FRESH]
     if all(one is first for one in rest):
         return first
     every = (first, *rest)
     is_tuple = first.items and all(len(one.items or ()) == len(first.items) for one in rest)
-    return Origin(
+    return Taint(
         _fewer(frozenset().union(*(one.places for one in every))),
         frozenset().union(*(one.reads for one in every)),
         tuple(map(either, zip(*(one.items or () for one in every), strict=True))) if is_tuple else None,
@@ -75,13 +75,13 @@ def _common(objects: list[Any]) -> Any:
         return None
     kinds = {code.class_of(one) for one in objects}
     is_alike = all(one is objects[0] for one in objects) or (len(kinds) == 1 and code.is_users_class(kinds.pop()))
-    return min(objects, key=lambda one: type(one) is code.Instance) if is_alike else None
+    return min(objects, key=lambda one: type(one) is code.NewObject) if is_alike else None
 
 
 class Stores:
     """What the call has put in each place so far."""
 
-    def __init__(self, by_root: Mapping[Root, Mapping[Place, Origin]] | None = None) -> None:
+    def __init__(self, by_root: Mapping[Root, Mapping[Place, Taint]] | None = None) -> None:
         self._by_root = dict(by_root or {})  # the inner mappings are shared among copies, and never changed
 
     def copy(self) -> "Stores":
@@ -108,16 +108,16 @@ class Stores:
                     joined._by_root[root] = {one: either([_left(ours, one), _left(theirs, one)]) for one in places}
         return joined
 
-    def get(self, place: Place) -> Origin | None:
+    def get(self, place: Place) -> Taint | None:
         """What has been put in exactly this place."""
         return self._around(place).get(place)
 
-    def put(self, place: Place, origin: Origin) -> None:
+    def put(self, place: Place, origin: Taint) -> None:
         """Replace what is in a place, with all its parts."""
         kept = {other: one for other, one in self._around(place).items() if other[: len(place)] != place}
         self._by_root[place[0]] = kept | {place: origin}
 
-    def load(self, place: Place, known: object = None) -> Origin:
+    def load(self, place: Place, known: object = None) -> Taint:
         """What is in a place now."""
         if origin := self.get(place):
             return either([origin, at(place, known)]) if place in origin.places else origin
@@ -129,16 +129,16 @@ class Stores:
         ]
         return either(stored) if stored else at(place[:_DEEPEST], known)
 
-    def member(self, holder: Origin, step: object, known: object = None) -> Origin:
+    def member(self, holder: Taint, step: object, known: object = None) -> Taint:
         """An attribute or an item of a value."""
         known = code.item(holder.known, step) if known is None else known
         if holder.items:
             return holder.items[step] if isinstance(step, int) and step < len(holder.items) else either(holder.items)
         if not holder.places:
-            return Origin(reads=holder.reads, known=known)
+            return Taint(reads=holder.reads, known=known)
         return either(self.load(inside(place, step), known) for place in holder.places).using(holder.reads)
 
-    def reads(self, *origins: Origin) -> frozenset[Read]:
+    def reads(self, *origins: Taint) -> frozenset[Read]:
         """All the old contents that a computation with these values may use."""
         found, seen, pending = set[Read](), set[Place](), list(origins)
         while pending:
@@ -155,10 +155,10 @@ class Stores:
                 overwritten = (part for part in replaced if _SINGLE.isdisjoint(part[len(place) :]))
                 if not is_made(place[0]):
                     found.add(Read(place, frozenset(overwritten)))
-                pending += (Origin(one.places - {part}, one.reads, one.items) for part, one in parts.items())
+                pending += (Taint(one.places - {part}, one.reads, one.items) for part, one in parts.items())
         return frozenset(found)
 
-    def glance(self, origin: Origin) -> frozenset[Read]:
+    def glance(self, origin: Taint) -> frozenset[Read]:
         """What a look at a value's length, keys or truth uses."""
         kept = (place for place in origin.places if not (is_made(place[0]) or self._is_emptied(place)))
         return origin.reads | {Read(place, is_shallow=True) for place in kept}
@@ -167,15 +167,15 @@ class Stores:
         contents = (*place, Wildcard.ANY)
         return _is_replaced(self._around(place), contents)
 
-    def _around(self, place: Place) -> Mapping[Place, Origin]:
+    def _around(self, place: Place) -> Mapping[Place, Taint]:
         return self._by_root.get(place[0], {})
 
 
-def _left(stored: Mapping[Place, Origin], place: Place) -> Origin:
+def _left(stored: Mapping[Place, Taint], place: Place) -> Taint:
     if place in stored:
         return stored[place]
     return FRESH if any(_is_replaced(stored, place[:length]) for length in range(1, len(place))) else at(place)
 
 
-def _is_replaced(stored: Mapping[Place, Origin], place: Place) -> bool:
+def _is_replaced(stored: Mapping[Place, Taint], place: Place) -> bool:
     return place in stored and place not in stored[place].places

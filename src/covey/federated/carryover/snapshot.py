@@ -23,7 +23,7 @@ _MOST_ELEMENTS = 1024  # of an array, at even steps
 _ITERATORS = {itertools.count, GeneratorType, *(type(iter(sequence)) for sequence in ([0], (0,), range(0)))}
 
 
-class PartKind(Enum):
+class ContentKind(Enum):
     """What a place holds."""
 
     HOLDER = auto()  # its members are parts of their own
@@ -34,31 +34,31 @@ class PartKind(Enum):
     PARAMETER = auto()  # of a network
 
 
-class Part(NamedTuple):
+class Content(NamedTuple):
     """The contents of one place."""
 
-    kind: PartKind
+    kind: ContentKind
     thing: Any
     digest: object = None
 
 
-def take(places: Collection[Place], own_keys: Collection[object]) -> dict[Place, Part]:
+def take(places: Collection[Place], own_keys: Collection[object]) -> dict[Place, Content]:
     """The parts of these places. In a long list or dict, the entries under `own_keys` are among them."""
-    parts: dict[Place, Part] = {}
+    parts: dict[Place, Content] = {}
     for root in sorted({place[0] for place in places}, key=lambda root: root.name):
         with suppress(Exception):  # an object may be of any kind, and another thread may be changing it
             parts |= _parts_of(root, {place for place in places if place[0] == root}, own_keys)
     return parts
 
 
-def is_frameworks(place: Place, parts: dict[Place, Part]) -> bool:
+def is_frameworks(place: Place, parts: dict[Place, Content]) -> bool:
     """Whether this is a parameter, an iterator or a part of an optimiser, which change with no assignment to them."""
     kinds: Iterable[type] = (type(parts[place[:length]].thing) for length in range(1, len(place)))
     is_optimizers = any(is_optimizer(kind) or _is_from(kind, "BaseOptimizer", "keras") for kind in kinds)
-    return is_optimizers or parts[place].kind is PartKind.PARAMETER or type(parts[place].thing) in _ITERATORS
+    return is_optimizers or parts[place].kind is ContentKind.PARAMETER or type(parts[place].thing) in _ITERATORS
 
 
-def aliases(before: dict[Place, Part], after: dict[Place, Part]) -> dict[Place, list[Place]]:
+def aliases(before: dict[Place, Content], after: dict[Place, Content]) -> dict[Place, list[Place]]:
     """For each place that has kept its object, all those that have kept the same one, or a view of the same array."""
     by_identity = defaultdict[int, list[Place]](list)
     for place, (_, thing, _) in after.items():
@@ -68,8 +68,8 @@ def aliases(before: dict[Place, Part], after: dict[Place, Part]) -> dict[Place, 
     return {place: places for places in by_identity.values() for place in places}
 
 
-def _parts_of(root: Root, wanted: set[Place], own_keys: Collection[object]) -> dict[Place, Part]:
-    parts: dict[Place, Part] = {}
+def _parts_of(root: Root, wanted: set[Place], own_keys: Collection[object]) -> dict[Place, Content]:
+    parts: dict[Place, Content] = {}
     pending: deque[tuple[Place, object, tuple[int, ...]]] = deque([((root,), root.value(), ())])
     for _ in range(_MOST_PARTS):
         if not pending:
@@ -77,31 +77,31 @@ def _parts_of(root: Root, wanted: set[Place], own_keys: Collection[object]) -> d
         place, thing, holders = pending.pop()
         if thing is not None and id(thing) not in holders and any(overlap(place, one) for one in wanted):
             parts[place] = _part(thing)
-            if parts[place].kind not in (PartKind.ARRAY, PartKind.PARAMETER):
+            if parts[place].kind not in (ContentKind.ARRAY, ContentKind.PARAMETER):
                 members = sorted(_members(thing, own_keys).items(), key=lambda member: member[0] in own_keys)
                 pending.extend(((*place, step), member, (*holders, id(thing))) for step, member in members)
     return parts
 
 
-def _part(thing: Any) -> Part:
+def _part(thing: Any) -> Content:
     kind: Any = type(thing)
     if issubclass(kind, int | float | np.number | np.bool_):
-        return Part(PartKind.SCALAR, thing, fingerprint(thing).digest)
+        return Content(ContentKind.SCALAR, thing, fingerprint(thing).digest)
     if issubclass(kind, list | deque):
-        return Part(PartKind.SCALAR, thing, len(thing))
+        return Content(ContentKind.SCALAR, thing, len(thing))
     if kind in _ITERATORS:
-        return Part(PartKind.SCALAR, thing, fingerprint(thing).digest)
+        return Content(ContentKind.SCALAR, thing, fingerprint(thing).digest)
     if issubclass(kind, np.ndarray) or _is_from(kind, "Tensor", "torch") or _is_from(kind, "Array", "jax"):
         if _is_from(kind, "Parameter", "torch"):
-            return Part(PartKind.PARAMETER, thing, _digest(thing))
-        return Part(PartKind.ARRAY if thing.ndim else PartKind.SCALAR, thing, _digest(thing))
+            return Content(ContentKind.PARAMETER, thing, _digest(thing))
+        return Content(ContentKind.ARRAY if thing.ndim else ContentKind.SCALAR, thing, _digest(thing))
     if _is_from(kind, "Variable", "keras"):
-        return Part(PartKind.ARRAY, thing, _digest(thing.value))
+        return Content(ContentKind.ARRAY, thing, _digest(thing.value))
     if _is_from(kind, "Module", "torch"):
-        return Part(PartKind.NETWORK, thing)
+        return Content(ContentKind.NETWORK, thing)
     is_librarys = issubclass(kind, dict | tuple) or is_optimizer(kind) or _is_from(kind, "Layer", "keras")
     is_object = issubclass(kind, type | FunctionType | Task) or (is_users_class(kind) and not is_librarys)
-    return Part(PartKind.OBJECT if is_object else PartKind.HOLDER, thing)
+    return Content(ContentKind.OBJECT if is_object else ContentKind.HOLDER, thing)
 
 
 def _digest(array: Any) -> int | None:

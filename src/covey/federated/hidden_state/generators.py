@@ -43,7 +43,7 @@ class GlobalGenerators:
 
 
 def _twister() -> bytes | None:
-    """The bytes of NumPy's global Mersenne twister, which are a hundred times quicker to get than its state."""
+    """The bytes of NumPy's global Mersenne twister, which are quicker to get than its state."""
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is not np.random.MT19937:
         return None

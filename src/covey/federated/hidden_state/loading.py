@@ -33,7 +33,7 @@ def reads_old_weights(mentions: Sequence[Mention], functions: Mapping[str, CodeT
     `functions` are the app's own by name, and calls of them are followed. `others` are the attributes of the object
     that are no part of its model.
     """
-    return any(_Reader(mention, functions, others, 0).first_use() is _Use.READ for mention in mentions)
+    return any(_LoadFinder(mention, functions, others, 0).first_use() is _Use.READ for mention in mentions)
 
 
 def _store(statement: ast.AST) -> _Use:
@@ -50,7 +50,7 @@ def _gives_itself(call: ast.AST, part: ast.AST) -> bool:
     return called(call) in (_GIVING_ITSELF | _GIVING_PARTS if call.func is part else {"next", "getattr"})
 
 
-class _Reader:
+class _LoadFinder:
     """Goes through one function, in the order of its statements."""
 
     def __init__(
@@ -121,7 +121,7 @@ class _Reader:
             return _Use.NONE
         if isinstance(parent, ast.Assign) and isinstance(alias := parent.targets[0], ast.Name):
             mention = Mention(self._mention.code, alias.id, parent.end_lineno or 0)
-            return _Reader(mention, self._functions, (), self._depth + 1).first_use()
+            return _LoadFinder(mention, self._functions, (), self._depth + 1).first_use()
         is_dict = called(part) == "state_dict" or (part is variable and isinstance(parent, ast.For))
         if is_dict and (isinstance(parent, ast.comprehension | ast.For) or called(parent) == "zip"):
             return _Use.NONE  # only its keys
@@ -154,4 +154,4 @@ class _Reader:
         given = dict(zip(arguments, parameters, strict=False)) | {one.value: one.arg or "" for one in call.keywords}
         if not (parameter := given.get(part)):  # type: ignore[call-overload]
             return _Use.READ
-        return _Reader(Mention(code, parameter), self._functions, self._others, self._depth + 1).first_use()
+        return _LoadFinder(Mention(code, parameter), self._functions, self._others, self._depth + 1).first_use()

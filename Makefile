@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench chaos setup
+.PHONY: demo test lint docs bench chaos setup
 
 demo: $(READY)  ## Train a federated model on handwritten digits
 	@rm -rf build/digits && $(BIN)/covey new build/digits >/dev/null
@@ -16,6 +16,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)  ## Build the manual and the API reference as a site, in build/site
+	$(BIN)/mkdocs build --strict
 
 bench: $(READY)  ## Covey beside its peers; ONLY=NAME picks one benchmark
 	$(BIN)/python -m benchmarks $(ONLY)

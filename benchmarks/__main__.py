@@ -19,8 +19,12 @@ from benchmarks import (
     ray_cluster,
     robust,
     secure,
+    sharded_memory,
+    sharded_restarts,
+    sharded_save,
     startup,
     throughput,
+    trainer,
 )
 from benchmarks.harness.command import CORES
 from benchmarks.harness.errors import BenchmarkError
@@ -41,7 +45,11 @@ BENCHMARKS = {
         flower_app,
         custom_jobs,
         elastic,
+        trainer,
         devices,
+        sharded_save,
+        sharded_memory,
+        sharded_restarts,
         ray_cluster,
         ceiling,
         startup,

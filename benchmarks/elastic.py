@@ -23,6 +23,7 @@ def restarts() -> list[Figure]:
         Figure("kill -9 to the next step: Covey, median", median(ours), "{:.3f} s"),
         Figure(f"The same: Covey, slowest of {KILLS}", max(ours), "{:.3f} s"),
         Figure("The same: torchrun, median", theirs, "{:.2f} s"),
+        ratio("torchrun's median over Covey's", theirs / median(ours), Target(low=25)),
         ratio("torchrun's median over Covey's slowest", theirs / max(ours), Target(low=10)),
     ]
 
@@ -30,7 +31,7 @@ def restarts() -> list[Figure]:
 def goodput() -> list[Figure]:
     shares = _trial("goodput")
     return [
-        Figure(f"Goodput with a kill every {KILL_EVERY_SECONDS} s: Covey", shares["covey"], "{:.1%}", Target(low=0.95)),
+        Figure(f"Goodput with a kill every {KILL_EVERY_SECONDS} s: Covey", shares["covey"], "{:.1%}", Target(low=0.98)),
         Figure("The same: torchrun", shares["torchrun"], "{:.1%}"),
     ]
 

@@ -1,4 +1,9 @@
-"""One unmodified Flower app on Flower's runtime and on Covey's: simulated, and on 4 nodes."""
+"""One unmodified Flower app on Flower's runtime and on Covey's: simulated, and on 4 nodes.
+
+The target for a simulated round needs the patch of Flower's `Array` in covey/flower/messages/arrays.py. In one process,
+a round takes 0.10 s of processor time with it and 0.18 s without, which would bring a ratio of 14 down to about 8.
+Bypassing `Array`'s constructor accounts for 0.01 s of the difference.
+"""
 
 from functools import partial
 from statistics import median

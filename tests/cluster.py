@@ -8,8 +8,12 @@ from contextlib import suppress
 
 import psutil
 
-from covey.protocol.link import Link
+from covey.coordinator.timeouts import TIMEOUTS_VARIABLE
+from covey.protocol.client.link import Link
 from tests.processes import wait_until, with_words
+
+# For a test that waits until the coordinator gives up on a node or a device. See `Timeouts`.
+SHORT_TIMEOUTS = {"poll": 0.5, "offline": 3, "come_back": 5}
 
 
 class Cluster:
@@ -28,7 +32,10 @@ class Cluster:
     def log(self, name):
         return (self.covey.folder / f"{name}.log").read_text()
 
-    def start_server(self, *flags, **options):
+    def start_server(self, *flags, timeouts=None, **options):
+        """Start the coordinator. `timeouts` changes fields of its `Timeouts`, until the next start."""
+        if timeouts:
+            options["env"] = {**options.get("env", {}), TIMEOUTS_VARIABLE: json.dumps(timeouts)}
         (self.home / "address").unlink(missing_ok=True)
         self.server = self._start("server", "server", "--dir", self.home, "--port", self.port, *flags, **options)
         wait_until(lambda: (self.home / "address").exists() or self.server.poll() is not None)
@@ -99,19 +106,20 @@ def outputs(folder):
 
 def running(parent, module):
     """The descendants of a process that run one of our modules."""
-    return with_words(f"deployment.{module} import", psutil.Process(parent.pid).children(recursive=True))
+    return with_words(f"remote.{module} import", psutil.Process(parent.pid).children(recursive=True))
 
 
 class Relay:
     """A link to a port on this machine that counts bytes and can be cut. It can also act as an HTTP proxy."""
 
-    def __init__(self, port, as_proxy=False):
+    def __init__(self, port, as_proxy=False, records=False):
         self.moved = {"up": 0, "down": 0}
         self.cut_at = {"up": [], "down": []}  # totals at which to cut the connection under way
         self.is_down = False
         self.flowing = threading.Event()  # while it is clear, connections stay open and carry nothing
         self.flowing.set()
         self.requests = []
+        self.recorded = {"up": [], "down": []} if records else None  # the bytes of each connection
         self._target, self._as_proxy = port, as_proxy
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
@@ -133,9 +141,14 @@ class Relay:
                 near.close()
 
     def _pump(self, source, sink, way):
+        if self.recorded:
+            record = bytearray()
+            self.recorded[way].append(record)
         with suppress(OSError):
             while (data := source.recv(1 << 16)) and self.flowing.wait() and not self.is_down:
                 self.moved[way] += len(data)
+                if self.recorded:
+                    record += data
                 if self.cut_at[way] and self.moved[way] > self.cut_at[way][0]:
                     del self.cut_at[way][0]
                     break

@@ -12,11 +12,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from covey.core.supervisor import ProcessTree
+from covey.core.process.supervisor import ProcessTree
 from tests.processes import wait_until
+
+with_one_docker = pytest.mark.xdist_group("docker")  # these tests go to one worker, so that one daemon serves them all
 
 _PATH = "/usr/sbin:/usr/bin:/sbin:/bin"  # Debian's own programs, and not a client that came without a daemon
 _PROGRAMS = ("python3", "sh", "cat", "chmod", "chown", "echo", "env", "id", "ls", "mkdir", "sleep", "touch")
+_NEVER_IMPORTED = re.compile(r"/(config-.*|test|distutils|ensurepip|idlelib|lib2to3|pydoc_data|tkinter|turtledemo)$")
 _FOR_WHEELS = ("stdc++.so.6", "gcc_s.so.1", "pthread.so.0", "dl.so.2", "rt.so.1")
 
 # runc, because crun refuses hybrid cgroups. A relative parent keeps containers within the limits of the tests.
@@ -172,7 +175,7 @@ def pack(path):
         beside = Path(re.search(r"(/\S+)/libc.so", linked.stdout)[1])
         for file in {*programs, *re.findall(r"(/\S+) \(0x", linked.stdout), *(f"{beside}/lib{n}" for n in _FOR_WHEELS)}:
             tar.add(file)
-        tar.add(library, filter=lambda entry: None if re.search(r"/(config-.*|test)$", entry.name) else entry)
+        tar.add(library, filter=lambda entry: None if _NEVER_IMPORTED.search(entry.name) else entry)
         tar.add("/bin/sh")
         scratch = tarfile.TarInfo("tmp")
         scratch.type, scratch.mode = tarfile.DIRTYPE, 0o1777

@@ -15,15 +15,24 @@ from pathlib import Path
 LISTING = Path(__file__).with_suffix(".txt")
 HEADING = "# What Covey has promised to keep. `python -m tests.interface` rewrites it; see CONTRIBUTING.md.\n"
 REQUIRED = " (required)"
+# Only Covey's own processes call these, so they may change with any release.
+INTERNAL_ROUTES = re.compile(r"\w+ /v1/(agent|leader)/|POST /v1/nodes$|GET /v1/resumable")
 # Users are given objects of these classes, and never make one.
 GIVEN = {
-    "covey.federated": ["run.Run", "tally.Gathered", "runner.Outcome", "task.Task"],
-    "covey.elastic": ["training.batches.Batch"],
+    "covey.federated": [
+        "run.Run",
+        "aggregate.gathered.Gathered",
+        "lifecycle.runner.Outcome",
+        "task.Task",
+        "strategies.strategy.Round",
+        "transforms.chain.TransformContext",
+    ],
+    "covey.elastic": ["training.data.batches.Batch"],
 }
 # Through these members Covey's own parts use an option. No page names them, and they are not promised.
 WORKINGS = {
-    "Step": {"from_value", "perform", "receive", "to_value"},
-    "Compression": {"pack", "packed_like", "unpack"},
+    "Transform": {"from_value", "to_value"},
+    "TransformContext": {"arguments", "like", "origin", "relative", "terms"},
     "Summation": {"finish", "partial", "python_int", "total", "weighted", "wraps"},
     "Robust": {"fewest"},
     "CentralDP": {"deviations"},
@@ -38,7 +47,8 @@ def of_module(name):
     given = {kind: getattr(importlib.import_module(home), kind) for home, _, kind in places}
     entries = {"__all__": list(things)}
     for export, thing in sorted((things | given).items()):
-        if export not in given and (inspect.isclass(thing) or inspect.isfunction(thing)):
+        is_plain_error = getattr(thing, "__init__", None) is Exception.__init__  # which has no signature
+        if export not in given and not is_plain_error and (inspect.isclass(thing) or inspect.isfunction(thing)):
             entries[f"{export}()"] = _parameters(thing)
         if inspect.isclass(thing):
             entries |= _members(export, thing, [base for base in thing.__mro__[1:] if base in things.values()])
@@ -78,9 +88,9 @@ def _parameters(function):
 
 
 def of_jobs():
-    from covey.jobs.options import Options
+    from covey.jobs.options import SubmitOptions
 
-    return of_module("covey.jobs") | {"options of submit": list(Options.__annotations__)}
+    return of_module("covey.jobs") | {"options of submit": list(SubmitOptions.__annotations__)}
 
 
 def of_commands():
@@ -108,9 +118,9 @@ def _spellings(parameter):
 
 
 def of_routes():
-    from covey.coordinator import api
+    from covey.coordinator.api import application
 
-    schema = api.build(None, offers_own_ca=False).openapi()
+    schema = application.build(None, offers_own_ca=False).openapi()
 
     def fields(shape):
         """The outermost, each with whether it is required."""
@@ -126,6 +136,8 @@ def of_routes():
     entries = {}
     for path, operations in sorted(schema["paths"].items()):
         for method, operation in sorted(operations.items()) if path.startswith("/v1/") else ():
+            if INTERNAL_ROUTES.match(f"{method.upper()} {path}"):
+                continue
             query = [one for one in operation.get("parameters", ()) if one["in"] != "path"]
             status, answer = min(operation["responses"].items())
             entries[f"{method.upper()} {path}"] = [
@@ -141,18 +153,18 @@ def of_words():
     from covey.protocol import states
 
     return {
-        "states": list(map(str, states.State)),
-        "kinds": list(map(str, states.Kind)),
+        "states": list(map(str, states.JobState)),
+        "kinds": list(map(str, states.JobKind)),
         "files of a federated run": [states.MODEL, states.METRICS, states.TIMELINE, states.REPORT],
         "folders of other jobs": list(states.KEPT_FOLDERS),
     }
 
 
 def of_entry_points():
-    """Stored bundles call the first. A node starts the others in a runtime's image, whichever Covey that holds."""
-    names = ["flower.adapt", "federated.deployment.leader.main", "federated.deployment.worker.main"]
-    places = [f"covey.{name}".rpartition(".") for name in (*names, "elastic.launching.on_node.main")]
-    return {f"{home}.{name}()": _parameters(getattr(importlib.import_module(home), name)) for home, _, name in places}
+    """What stored bundles call."""
+    from covey.flower import adapt
+
+    return {"covey.flower.adapt()": _parameters(adapt)}
 
 
 SECTIONS = {

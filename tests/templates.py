@@ -1,6 +1,7 @@
 """Trying a template as a user does: `covey new`, then `covey run`, simulated or on nodes."""
 
 import json
+import runpy
 from typing import NamedTuple
 
 from tests.cluster import outputs
@@ -29,6 +30,12 @@ def train(covey, app, *flags, cluster=None, clients=2, **settings):
     stderr = covey("run", app, *flags, "--out", out, env=cluster and cluster.env).stderr
     model = outputs(out)[0] if (out / "model.safetensors").exists() else b""
     return Trained(model, [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()], stderr)
+
+
+def simulate_here(app, out, clients=2, resume=False, **settings):
+    """Simulate in the test's own process, which imports a framework only once. Returns each round's metrics."""
+    app = runpy.run_path(str(app / "app.py"))["app"]
+    return app.run(clients=clients, workers=0, out=out, resume=resume, settings=settings).metrics
 
 
 def accuracies(out):

@@ -15,7 +15,7 @@ from tests.docs import shell
 from tests.docs.pages import ROOT, covers
 from tests.templates import accuracies
 
-pytestmark = pytest.mark.services
+pytestmark = [pytest.mark.services, pytest.mark.xdist_group("install")]  # so that the wheel is installed once
 
 SOURCE = ROOT / "src/covey"
 KINDS = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml", "": "text/html"}
@@ -40,13 +40,21 @@ def git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
-@pytest.fixture(params=[wheel, git_url])
-def installed(request, covey, tmp_path_factory, monkeypatch):
-    """Points `covey` at a new environment, and returns the package's folder there."""
-    venv, uv = tmp_path_factory.mktemp("venv"), [sys.executable, "-m", "uv", "--quiet"]
-    source = request.param(tmp_path_factory.mktemp("source"))
+def new_environment(venv, source, *flags):
+    uv = [sys.executable, "-m", "uv", "--quiet"]
     subprocess.run([*uv, "venv", "--python", sys.executable, venv], cwd=venv, check=True)
-    subprocess.run([*uv, "pip", "install", "--python", venv, source], cwd=venv, check=True)
+    subprocess.run([*uv, "pip", "install", "--python", venv, *flags, source], cwd=venv, check=True)
+    return venv
+
+
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    return new_environment(tmp_path_factory.mktemp("venv"), wheel(tmp_path_factory.mktemp("wheel")))
+
+
+@pytest.fixture
+def installed(venv, covey, monkeypatch):
+    """Points `covey` at a new environment, and returns the package's folder there."""
     monkeypatch.setenv("PATH", os.defpath)
     for name in ("PYTHONPATH", "VIRTUAL_ENV"):
         monkeypatch.delenv(name, raising=False)
@@ -56,6 +64,20 @@ def installed(request, covey, tmp_path_factory, monkeypatch):
 
 def files(folder):
     return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"}
+
+
+def distribution(venv):
+    """The bytes of the package's files, and of those that declare its requirements and its commands."""
+    (packages,) = venv.glob("lib/*/site-packages")
+    (declared,) = packages.glob("covey-*.dist-info")
+    paths = [packages / "covey" / path for path in files(packages / "covey")]
+    paths += [declared / "METADATA", declared / "entry_points.txt"]
+    return {path.relative_to(packages): path.read_bytes() for path in paths}
+
+
+def test_a_git_url_installs_what_a_wheel_does(venv, tmp_path_factory):
+    source = git_url(tmp_path_factory.mktemp("repository"))
+    assert distribution(new_environment(tmp_path_factory.mktemp("venv"), source, "--no-deps")) == distribution(venv)
 
 
 def check_trained(out, rounds):

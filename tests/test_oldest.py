@@ -77,7 +77,7 @@ def test_the_adapters_load_and_an_audit_finds_a_flaw(oldest):
     code = """if True:
         import sys
         import ray, s3fs
-        import covey.cli.tracking.to_mlflow, covey.engines.kubernetes.engine, covey.engines.ray.workforce
+        import covey.jobs.tracking.to_mlflow, covey.engines.kubernetes.engine, covey.engines.ray.executor
         from covey.runtimes.checking.security import _audit
         (flaw,) = _audit({"six": "1.16.0"}, sys.argv[1])[0]["vulns"]
         print(*sorted({flaw["id"], *flaw["aliases"]}))

@@ -13,23 +13,26 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from pydantic import TypeAdapter
 
 import covey
-from covey.coordinator import archive
+from covey.coordinator.job_files import archive
 from covey.coordinator.server import owner_of
-from covey.coordinator.store import access, jobs
+from covey.coordinator.store import access, jobs, migrations
 from covey.coordinator.store.database import Database
-from covey.coordinator.tls import Authority
-from covey.core import codec
-from covey.core.blobs import digest_of
-from covey.federated import Client, journal_format
+from covey.coordinator.tls import CertificateAuthority
+from covey.core.storage.blobs import digest_of
+from covey.core.values import codec
+from covey.federated import Client
+from covey.federated.journal import schema
 from covey.federated.sites import read_sites
 from covey.jobs import ScriptJob, job_file, options
-from covey.node.owner import Owner
-from covey.protocol import bundle, signing, tokens, url_outputs
-from covey.protocol.messages import Terms
+from covey.node.owner import OwnerSettings
+from covey.protocol import tokens
+from covey.protocol.bundles import bundle, signing
+from covey.protocol.job_files import url_outputs
+from covey.protocol.messages import NodeTerms
 from covey.protocol.parameters import JobParameters
 from covey.protocol.pilots import Ticket
 from covey.protocol.specs import FederatedSpec, Spec
-from covey.protocol.states import Kind
+from covey.protocol.states import JobKind
 from covey.runtimes import catalogue
 
 STORED, SOURCE = Path(__file__).with_name("stored"), Path(covey.__file__).parent
@@ -43,23 +46,22 @@ def test_each_format_has_a_sample_of_its_latest_version():
         if (found := re.search(r"^(?:FORMAT|VERSION| +format: Literal.*) = (\d+)", path.read_text(), re.MULTILINE))
     }
     samples = {
-        "core/codec.py": "value-{}",
-        "protocol/bundle.py": "bundle-{}.zip",
+        "core/values/codec.py": "value-{}",
+        "protocol/bundles/bundle.py": "bundle-{}.zip",
         "elastic/header.py": "elastic-{}",
-        "elastic/launching/queues.py": "shards-{}",
-        "elastic/launching/history.py": "history-{}.json",
+        "elastic/launcher/storage/queues.py": "shards-{}",
+        "elastic/launcher/storage/history.py": "history-{}.json",
         "runtimes/ledger.py": "runtimes-{}",
-        "coordinator/archive.py": "job-files-{}",
-        "protocol/url_outputs.py": "out-url-{}",
+        "coordinator/job_files/archive.py": "job-files-{}",
+        "protocol/job_files/url_outputs.py": "out-url-{}",
         "protocol/parameters.py": "parameters-{}",
-        "federated/attendance.py": "timeline-{}.jsonl",
+        "federated/journal/timeline.py": "timeline-{}.jsonl",
     }
     inside_deployments = {"node/identity.py": 2, "node/device/diary.py": 2}
     advice = "a new format, or a new version of one, needs a sample; see CONTRIBUTING.md"
-    del declared["federated/report.py"]  # a report holds the code that reads it
+    del declared["federated/lifecycle/report.py"]  # a report holds the code that reads it
     assert {name: declared[name] for name in declared.keys() - samples.keys()} == inside_deployments, advice
-    migrations = len(list(SOURCE.glob("coordinator/store/migrations/versions/v*.py")))
-    wanted = {f"run-{journal_format.VERSION}", f"deployment-{migrations}"}
+    wanted = {f"run-{schema.VERSION}", f"deployment-{migrations.REVISION}"}
     wanted |= {sample.format(declared[name]) for name, sample in samples.items()}
     assert wanted <= {path.name for path in STORED.iterdir()}, advice
 
@@ -90,7 +92,9 @@ def test_a_bundle_is_unpacked_and_is_packed_to_the_same_digest(tmp_path):
 @pytest.mark.parametrize("name", ["federated", "federated-in-runtime", "custom", "elastic"])
 def test_a_node_still_takes_a_signed_job_and_refuses_it_once_changed(name):
     """A new field of a spec, or a changed default, could alter what the signature of a queued job covers."""
-    owner = Owner(Terms(accept=list(Kind), trust=signing.read_public_keys(STORED / "signed-1/signer.pub")), {}, False)
+    owner = OwnerSettings(
+        NodeTerms(accept=list(JobKind), trust=signing.read_public_keys(STORED / "signed-1/signer.pub")), {}, False
+    )
 
     def objection(text):
         spec = TypeAdapter(Spec).validate_json(text)
@@ -110,7 +114,7 @@ def test_a_coordinator_knows_its_claims_and_its_pilots(tmp_path):
     (folder / "ca.key").write_bytes(key + (folder / "ca.pem").read_bytes())
     ticket = Ticket.model_validate_json((folder / "ticket.json").read_bytes())
     (credential,) = ticket.credentials.values()
-    fingerprint = Authority(folder).fingerprint
+    fingerprint = CertificateAuthority(folder).fingerprint
     assert (tokens.fingerprint_in(credential), owner_of(fingerprint)) == (fingerprint, "65e584ef")
 
     db = Database(f"sqlite:///{folder}/covey.db")

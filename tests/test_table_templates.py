@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,10 @@ import pytest
 from safetensors.numpy import load_file
 
 import covey as package
-from covey.federated import Result
-from tests.templates import new
+from covey.federated import Result, RoundFailed
+from tests.templates import new, simulate_here
 
-pytestmark = pytest.mark.services
+pytestmark = [pytest.mark.services, pytest.mark.xdist_group("table-templates")]  # so that the nodes are started once
 
 TEMPLATES = Path(package.__file__).with_name("templates")
 
@@ -21,6 +22,15 @@ def run(covey, template, *flags, env=None):
     out = covey.folder / "out"
     covey("run", TEMPLATES / template, *flags, "--out", out, env=env)
     return out, [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture
+def simulate(covey, monkeypatch):
+    """Runs a template in this process, from the test's folder."""
+    monkeypatch.chdir(covey.folder)
+    monkeypatch.syspath_prepend(TEMPLATES / "xgboost")  # for its ensemble.py
+    yield lambda template, out="out", **options: simulate_here(TEMPLATES / template, out, **options)
+    sys.modules.pop("ensemble", None)
 
 
 @pytest.fixture(scope="module")
@@ -48,22 +58,23 @@ def nodes(lasting_cluster, wines):
 
 @pytest.mark.parametrize("template", ["sklearn", "xgboost"])
 def test_a_template_learns_its_sample(covey, template):
-    _, rounds = run(covey, template, "--clients", 4, "--workers", 1)
+    out, rounds = run(covey, template, "--clients", 4, "--workers", 1)
+    exchanges = [json.loads(line) for line in (out / "timeline.jsonl").read_text().splitlines()]
+    in_the_clear = {line["task"] for line in exchanges if line["times"]}
+    assert in_the_clear == {"_survey_table", *(["train"] if template == "xgboost" else [])}
     assert len(rounds) == 20
     assert min(line["accuracy"] for line in rounds[10:]) > 0.9  # the commonest class gives 0.63 at most
 
 
 @pytest.mark.parametrize("template", ["sklearn", "xgboost"])
-def test_a_template_learns_from_a_category_and_nothing_from_an_id(covey, template):
+def test_a_template_learns_from_a_category_and_nothing_from_an_id(covey, simulate, template):
     rng = np.random.default_rng(0)
     ill = np.arange(1500) >= 1350
     for name, smokes in (("noise", rng.random(1500) < 0.5), ("signal", ill)):
         rows = (f"{7000 + n},{rng.normal(60, 9):.1f},{['no', 'yes'][int(smokes[n])]},{ill[n]}\n" for n in range(1500))
         covey.write(f"{name}.csv", "serial,age,smoker,target\n" + "".join(rows))
-        flags = ["--clients", 3, "--workers", 0, "--set", f"data={name}.csv", "--set", "rounds=5"]
-        covey("run", TEMPLATES / template, *flags, "--out", name)
     noise, signal = (
-        json.loads((covey.folder / name / "metrics.jsonl").read_text().splitlines()[-1]) for name in ("noise", "signal")
+        simulate(template, name, clients=3, data=f"{name}.csv", rounds=5)[-1] for name in ("noise", "signal")
     )
     assert noise["majority_share"] == pytest.approx(0.9, abs=0.04)
     assert (noise["accuracy"], noise["auc"]) == pytest.approx((noise["majority_share"], 0.5), abs=0.15)
@@ -88,7 +99,7 @@ def test_a_table_that_changes_on_a_node_stops_the_run(covey, nodes):
 
 
 def test_sklearn_on_nodes_leaves_all_that_new_rows_need(covey, nodes, wines):
-    out, rounds = run(covey, "sklearn", "--clients", 2, "--set", "target=Kind", env=nodes.env)
+    out, rounds = run(covey, "sklearn", "--clients", 2, "--set", "target=Kind", "--set", "rounds=10", env=nodes.env)
     schema, model, unseen = (
         json.loads((out / "schema.json").read_text()),
         load_file(out / "model.safetensors"),
@@ -100,11 +111,11 @@ def test_sklearn_on_nodes_leaves_all_that_new_rows_need(covey, nodes, wines):
     assert min(rounds[-1]["accuracy"], np.mean(guesses == unseen["kind"])) > 0.85
 
 
-@pytest.mark.parametrize(("method", "trees"), [("bagging", 120), ("cyclic", 60)])
+@pytest.mark.parametrize(("method", "trees"), [("bagging", 60), ("cyclic", 30)])
 def test_xgboost_on_nodes_leaves_a_model_that_loads(covey, nodes, wines, method, trees):
     import xgboost
 
-    flags = ["--clients", 2, "--set", "target=kind", "--set", f"method={method}"]
+    flags = ["--clients", 2, "--set", "target=kind", "--set", f"method={method}", "--set", "rounds=10"]
     out, rounds = run(covey, "xgboost", *flags, env=nodes.env)
     schema, unseen = json.loads((out / "schema.json").read_text()), wines[1]
     booster = xgboost.Booster(model_file=out / "model.json")
@@ -113,12 +124,31 @@ def test_xgboost_on_nodes_leaves_a_model_that_loads(covey, nodes, wines, method,
     assert min(rounds[-1]["accuracy"], np.mean(np.take(schema["classes"], chances.argmax(1)) == unseen["kind"])) > 0.8
 
 
-def test_xgboost_cyclic_learns_its_sample_across_a_resume(covey):
-    flags = ["--clients", 4, "--workers", 0, "--set", "method=cyclic", "--resume", "--set"]
-    run(covey, "xgboost", *flags, "rounds=6")
-    _, rounds = run(covey, "xgboost", *flags, "rounds=12")
+def test_xgboost_cyclic_learns_its_sample_across_a_resume(simulate):
+    simulate("xgboost", clients=4, method="cyclic", resume=True, rounds=6)
+    rounds = simulate("xgboost", clients=4, method="cyclic", resume=True, rounds=12)
     assert [line["trees"] for line in rounds] == list(range(2, 25, 2))
     assert rounds[-1]["accuracy"] > 0.9
+
+
+def test_xgboost_names_no_rare_class_and_grows_no_leaf_on_a_few_rows(covey):
+    import xgboost
+
+    x = np.random.default_rng(0).normal(size=(100, 2)).round(3)
+    kinds = np.where(np.arange(100) < 2, "rabies", np.where(x[:, 0] * x[:, 1] > 0, "cold", "flu"))
+    covey.write("t.csv", "a,b,target\n" + "".join(f"{a},{b},{kind}\n" for (a, b), kind in zip(x, kinds, strict=True)))
+    out, _ = run(covey, "xgboost", "--clients", 1, "--workers", 0, "--set", "data=t.csv", "--set", "rounds=8")
+    assert not [path for path in out.rglob("*") if path.is_file() and b"rabies" in path.read_bytes()]
+    leaves = xgboost.Booster(model_file=out / "model.json").predict(xgboost.DMatrix(x[2:]), pred_leaf=True)
+    sizes = [np.unique(tree, return_counts=True)[1] for tree in leaves.reshape(98, -1).T]
+    assert max(map(len, sizes)) > 2
+    assert min(map(min, sizes)) >= 5
+
+
+def test_xgboost_refuses_sites_that_are_too_small_for_any_split(covey, simulate):
+    covey.write("t.csv", "a,target\n" + "".join(f"{n * 1.37:.2f},{n // 11}\n" for n in range(22)))
+    with pytest.raises(RoundFailed, match="no site could split its rows"):
+        simulate("xgboost", data="t.csv", rounds=1)
 
 
 def test_a_malformed_booster_is_left_out_and_a_good_one_predicts_as_it_did(covey):
@@ -145,7 +175,11 @@ def check_statistics(logged, pooled):
         expected = (len(known), column.isna().sum(), known.mean(), known.std())
         assert (own["count"], own["missing"], own["mean"], own["std"]) == pytest.approx(expected)
         assert own["50%"] == pytest.approx(np.quantile(known, 0.5, method="inverted_cdf"), abs=known.std() / 1000)
-        assert bins["counts"] == np.histogram(known, [-np.inf, *bins["edges"], np.inf])[0].tolist()
+        counts = np.histogram(known, [-np.inf, *bins["edges"], np.inf])[0]
+        shown = np.array([count is not None for count in bins["counts"]])
+        assert [count for count in bins["counts"] if count is not None] == counts[shown].tolist()
+        assert not set(counts[shown]) & {1, 2, 3, 4}
+        assert shown.all() == set(counts).isdisjoint({1, 2, 3, 4})
 
 
 def test_pandas_gives_the_pooled_statistics_of_its_sample_securely(covey):
@@ -156,9 +190,19 @@ def test_pandas_gives_the_pooled_statistics_of_its_sample_securely(covey):
     check_statistics(logged, load_diabetes(as_frame=True, scaled=False).frame)
 
 
+def test_pandas_publishes_nothing_of_one_patient(covey, simulate):
+    rows = (f"{20 + n},{int(n == 3)},{61.75 if n == 3 else ''}\n" for n in range(60))
+    covey.write("t.csv", "age,stroke,onset\n" + "".join(rows))
+    [logged] = simulate("pandas", data="t.csv")
+    summary = (covey.folder / "out/summary.csv").read_text()
+    assert summary.splitlines()[2:] == ["onset,,,,,,,", "stroke,60,0,,,0.0,0.0,0.0"]
+    assert [name for name, bins in logged["histograms"].items() if bins["counts"]] == ["age"]
+
+
 def test_pandas_gives_the_pooled_statistics_of_two_nodes(covey, nodes, wines):
     out, [logged] = run(covey, "pandas", "--clients", 2, env=nodes.env)
     kinds = {f"kind={kind}": (wines[0]["kind"] == kind).astype(float) for kind in wines[0]["kind"]}
     check_statistics(logged, wines[0].drop(columns="kind").assign(**kinds))
+    assert logged["secure"]
     assert logged["summary"]["kind=barolo"]["50%"] == 0
     assert "\nalcohol,140,0," in (out / "summary.csv").read_text()

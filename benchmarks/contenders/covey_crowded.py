@@ -12,7 +12,7 @@ import psutil
 from benchmarks.harness.environments import covey_program
 from benchmarks.harness.services import ADDRESS, PORT, Services, listening
 from covey.protocol import tokens
-from covey.protocol.link import Link, persist
+from covey.protocol.client.link import Link, persist
 
 COUNTS = (250, 500, 1000)
 _URL = f"http://{ADDRESS}"

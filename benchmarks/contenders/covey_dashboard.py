@@ -14,7 +14,7 @@ from benchmarks.contenders.covey_queue import COVEY, LONG, SHORT, deploy
 from benchmarks.harness.repeats import interleave
 from benchmarks.harness.services import Services
 from covey.federated import App, Client, Result, Run
-from covey.protocol.link import Link
+from covey.protocol.client.link import Link
 
 REPEATS = 7
 

@@ -15,7 +15,7 @@ from benchmarks.harness.environments import covey_program
 from benchmarks.harness.errors import BenchmarkError
 from benchmarks.harness.pss import TreeMemory
 from benchmarks.harness.services import ADDRESS, PORT, Services, listening
-from covey.protocol.link import Link
+from covey.protocol.client.link import Link
 
 DEVICES, GOAL, ROUNDS, RATE = 10_000, 100, 20, 1250
 _FLAT_OUT_PASSES = 20_000

@@ -12,7 +12,7 @@ from statistics import median
 
 from benchmarks.harness.services import Services
 from covey.jobs import Job, ScriptJob
-from covey.protocol.link import Link
+from covey.protocol.client.link import Link
 
 COVEY = Path(sys.executable).with_name("covey")
 SHORT, LONG = 100, 10_000

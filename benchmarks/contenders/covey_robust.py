@@ -5,14 +5,14 @@ from pathlib import Path
 
 from benchmarks.contenders import poisoned
 from covey.federated.aggregate.collect import Results
-from covey.federated.aggregate.robust import Median, MultiKrum, TrimmedMean
-from covey.federated.fleet import Reply
-from covey.federated.spool import Spool, put
+from covey.federated.aggregate.reply import Reply
+from covey.federated.aggregate.robust.rules import Median, MultiKrumRule, TrimmedMean
+from covey.federated.aggregate.spool import Spool, put
 
 AGGREGATES = {
     "Median": Median(),
     "Trimmed mean": TrimmedMean(poisoned.TRIM),
-    "Multi-Krum": MultiKrum(poisoned.FAULTY),
+    "Multi-Krum": MultiKrumRule(poisoned.FAULTY),
 }
 
 

@@ -31,10 +31,12 @@ class Step(NamedTuple):
 
 
 class Training:
-    def __init__(self, services: Services, launcher: str, folder: Path, *, saves: bool = True) -> None:
+    def __init__(
+        self, services: Services, launcher: str, folder: Path, *, saves: bool = True, trainee: Path = _TRAINEE
+    ) -> None:
         self._services, self._folder = services, folder / launcher
         self._folder.mkdir()
-        shared = (f"--nproc-per-node={_WORKERS}", "--max-restarts=1000", _TRAINEE, self._folder)
+        shared = (f"--nproc-per-node={_WORKERS}", "--max-restarts=1000", trainee, self._folder)
         if launcher == "covey":
             command = (covey_program(), "launch", "--out", self._folder / "out", *shared)
         else:
@@ -57,6 +59,15 @@ class Training:
         self._services.wait_until(lambda: self.steps()[-1].attempt > attempt, "a restart")
         return next(step.ended for step in self._steps if step.attempt > attempt) - killed
 
+    def time_restarts(self, kills: int, train_seconds: float) -> list[float]:
+        """Kill the workers in turn, with some training before each kill. Return the seconds of each restart."""
+        delays = []
+        for number in range(kills):
+            time.sleep(train_seconds)
+            delays.append(self.kill(number % 2))
+        self.check_learned()
+        return delays
+
     def launcher_seconds(self) -> float:
         """The processor time of all but the workers."""
         workers = {int(path.read_text()) for path in self._folder.glob("*.pid")}
@@ -70,12 +81,7 @@ class Training:
 
 def restarts(launcher: str, folder: Path) -> list[float]:
     with Services() as services:
-        training, delays = Training(services, launcher, folder), []
-        for number in range(KILLS):
-            time.sleep(_TRAIN_SECONDS)
-            delays.append(training.kill(number % 2))
-        training.check_learned()
-        return delays
+        return Training(services, launcher, folder).time_restarts(KILLS, _TRAIN_SECONDS)
 
 
 def goodput(launcher: str, folder: Path) -> float:

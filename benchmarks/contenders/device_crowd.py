@@ -13,10 +13,11 @@ import httptools
 
 from benchmarks.harness.errors import BenchmarkError
 from benchmarks.harness.services import HOST, PORT
-from covey.core import codec
-from covey.federated.deployment.payloads import to_text
-from covey.node.device.proof import DeviceKey
-from covey.protocol import devices, tokens
+from covey.core.values import codec
+from covey.federated.fleets.remote.payloads import to_text
+from covey.node.attestation.proof import DeviceKey
+from covey.protocol import tokens
+from covey.protocol.devices import messages
 
 DROP_OUT = 0.1
 _SUMMARY = to_text(codec.encode({"weight": 1, "metrics": {}}))
@@ -131,13 +132,13 @@ class Device:
     async def _post(self, route: str, message: Any, proven: bool = False) -> Any:
         path, body, proof = f"/v1/device/{route}", json.dumps(message).encode(), {}
         if proven and self._token:
-            signature = self._key.sign(devices.signed_for_request(self._token, path, body))
-            proof = {devices.TOKEN_HEADER: self._token, devices.SIGNATURE_HEADER: signature}
+            signature = self._key.sign(messages.signed_for_request(self._token, path, body))
+            proof = {messages.TOKEN_HEADER: self._token, messages.SIGNATURE_HEADER: signature}
         answer = json.loads(await self._call("POST", path, body, **proof))
         if challenge := answer.get("challenge"):
             record = {
                 "nonce": challenge["nonce"],
-                "signature": self._key.sign(devices.signed_for_record(challenge["nonce"])),
+                "signature": self._key.sign(messages.signed_for_record(challenge["nonce"])),
             }
             self._token = (await self._post("attestations", record))["token"]
             return await self._post(route, message, proven)

@@ -10,11 +10,11 @@ from tests.processes import living
 
 HOST_VARIABLE = "CHAOS_HOST"  # which all that a host starts inherits, also once it is an orphan
 _ROLES = {
-    "covey.core.keeper import": "keeper",
-    "deployment.leader import": "leader",
-    "deployment.worker import": "task worker",
-    "launching.on_node import": "launcher",
-    "launching.warm import": "warm parent",
+    "covey.core.process.keeper import": "keeper",
+    "remote.server_process import": "leader",
+    "remote.worker import": "task worker",
+    "launcher.on_node import": "launcher",
+    "workers.warm import": "warm parent",
     "covey server --dir": "coordinator",
     "covey node --dir d": "device",
     "covey node --dir": "node",

@@ -9,7 +9,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from covey.core.errors import Damaged
-from covey.protocol.link import Abandoned, Link, Unavailable, persist
+from covey.protocol.client.link import Abandoned, Link, Unavailable, persist
 from covey.protocol.states import UNFINISHED
 from tests.chaos.damage import says_damaged, says_full
 from tests.chaos.testbed import COORDINATOR

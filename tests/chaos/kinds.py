@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 from safetensors.numpy import load, save_file
 
-from covey.protocol.link import Rejected
+from covey.protocol.client.link import Rejected
 from tests.chaos.damage import says_full
 from tests.chaos.job import Job
 from tests.chaos.testbed import PROGRAMS

@@ -5,7 +5,7 @@ import random
 import threading
 import time
 
-from covey.protocol.link import Unavailable
+from covey.protocol.client.link import Unavailable
 from tests.chaos import watch
 from tests.chaos.faults import HOST_ROLES, Faults
 from tests.chaos.federated_kinds import Device, Federated, Flower, Private, Secure

@@ -22,6 +22,7 @@ COORDINATOR = "coordinator"
 PROGRAMS = Path(__file__).with_name("programs")
 _USER = "user"  # in place of a host, for the run's own commands and all that they start
 _START_SECONDS = 120
+_PASS = f"--pass-env={census.HOST_VARIABLE}"
 _QUIET_FLOWER = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
@@ -89,10 +90,10 @@ class Testbed(Cluster):
         self.filled_while_starting -= {name}
         self.filled_while_starting |= {name} & self._full
         if name == COORDINATOR:
-            self.server = self._start(name, "server", "--dir", self.home, "--port", self.port, env=env)
+            self.server = self._start(name, "server", "--dir", self.home, "--port", self.port, _PASS, env=env)
         else:
             flags = ["--device"] if name in self.devices else ["--accept=custom", "--accept=elastic", "--cpu=4"]
-            self.start_node(name, *flags, url=f"http://127.0.0.1:{self.relays[name].port}", env=env)
+            self.start_node(name, *flags, _PASS, url=f"http://127.0.0.1:{self.relays[name].port}", env=env)
 
     def fill(self, name, room):
         self.disks[name].fill(room)

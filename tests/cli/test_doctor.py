@@ -6,9 +6,11 @@ from unittest import mock
 
 import pytest
 
-from covey.cli.checkup import coordinator
+from covey.diagnostics import coordinator
 from covey.protocol import tokens
 from tests.cluster import in_small_mount
+
+pytestmark = pytest.mark.xdist_group("cli-doctor")  # so that the coordinator is started once
 
 
 @pytest.fixture

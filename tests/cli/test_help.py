@@ -12,6 +12,7 @@ import typer.main
 from typer.testing import CliRunner
 
 from covey.cli import cli
+from covey.cli.command import CheckedCommand
 
 ROOT = typer.main.get_command(cli)
 
@@ -48,8 +49,9 @@ def test_help_has_an_example_that_parses_and_cuts_no_summary(path):
 
 def test_every_argument_and_flag_is_explained():
     for path, command in COMMANDS.items():
+        arguments = iter(command.argument_help() if isinstance(command, CheckedCommand) else ())
         for one in (one for one in command.params if not one.hidden):
-            assert one.help if one.param_type_name == "option" else all(one.get_help_record(None)), (path, one.name)
+            assert one.help if one.param_type_name == "option" else all(next(arguments)), (path, one.name)
 
 
 def test_an_argument_is_shown_once_and_as_it_is_spelt():
@@ -108,7 +110,7 @@ def test_bash_completes_what_is_typed(tmp_path):
         ("worker --dir d", "--task-socket PATH"),
     ],
 )
-def test_a_renamed_flag_is_checked(covey, words, complaint):
+def test_a_services_flags_are_checked(covey, words, complaint):
     assert complaint in covey(*words.split(), status=2).stderr
 
 

@@ -3,8 +3,11 @@ import signal
 
 import pytest
 
+from tests.cli.constants import with_constants
 from tests.deployment import faulty_app
 from tests.processes import wait_until
+
+pytestmark = pytest.mark.xdist_group("cli-jobs")  # so that the cluster is started once
 
 APP = faulty_app.__file__
 
@@ -80,6 +83,7 @@ def test_a_failed_job_gives_its_reason_and_the_users_traceback(cluster):
         (["jobs"], {"COVEY_SERVER": "ftp://localhost"}, 2, "is not a coordinator's address"),
         (["jobs"], {"COVEY_SERVER": "https://localhost:PORT"}, 1, "the other of http and https"),
         (["run", APP, "--clients", 1, "--force"], {}, 2, "--force goes with --resume"),
+        (["run", APP, "--clients", 1, "--seed", -1], {}, 2, "spec.seed: it should be greater than or equal to 0"),
         (["run", APP, "--clients", 1, "--detach"], {"COVEY_SERVER": ""}, 2, "need a coordinator"),
         (["node", "--dir", "admins"], {}, 2, "cannot join: this needs the role node"),
         (["node", "--dir", "n0"], {}, 2, "in use by another node"),
@@ -94,7 +98,8 @@ def test_bad_input_is_explained(cluster, args, env, status, message):
         return str(text).replace("PORT", str(cluster.port))
 
     env = cluster.env | {name: filled(value) for name, value in env.items()}
-    assert message in cluster(*map(filled, args), env=env, status=status).stderr
+    prefix = with_constants({"core.storage.files._LOCK_WAIT_SECONDS": 0.1}) if "in use by" in message else ()
+    assert message in cluster(*map(filled, args), env=env, prefix=prefix, status=status).stderr
 
 
 def test_the_coordinator_says_where_its_dashboard_is(lasting_cluster):

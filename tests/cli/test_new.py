@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from covey.runtimes.requirements import declared
+from covey.runtimes.execution.requirements import declared
 
 ROOT = Path(__file__).parents[2]
 TEMPLATES = ROOT / "src/covey/templates"

@@ -12,6 +12,7 @@ import psutil
 import pytest
 from safetensors.numpy import load_file
 
+from tests.cli.constants import with_constants
 from tests.cluster import in_small_mount
 from tests.federated import stateful_app
 from tests.processes import KINDS, living, wait_until
@@ -46,8 +47,8 @@ def test_a_run_prints_results_to_stdout_and_progress_to_stderr(covey):
     assert done.stderr == "round 1/2  loss=1\nround 2/2  loss=0.5\n"
     assert load_file(covey.folder / "runs/shift-1/model.safetensors")["w"] == 5
 
-    assert "runs/shift-2/" in covey("run", "shift/app.py", "--clients", 3).stdout
-    done = covey("run", "shift", "--clients", 3, "--set", "rounds=3", "--resume")
+    assert "runs/shift-2/" in covey("run", "shift/app.py", "--clients", 3, "--workers", 0).stdout
+    done = covey("run", "shift", "--clients", 3, "--set", "rounds=3", "--resume", "--workers", 0)
     assert done.stderr.startswith("resuming after round 2\nround 3/3  loss=0.3333\nthe model that was here before")
     assert load_file(covey.folder / "runs/shift-2/model.safetensors")["w"] == 3
 
@@ -55,7 +56,7 @@ def test_a_run_prints_results_to_stdout_and_progress_to_stderr(covey):
 def test_sites_get_their_config(covey):
     write_app(covey, task="assert client.name != 'west'")
     covey.write("sites.toml", "[north]\nscale = 1\n[south]\nscale = 3\n[west]")
-    done = covey("run", "shift", "--sites", "sites.toml", "--out", "out", status=1)
+    done = covey("run", "shift", "--sites", "sites.toml", "--out", "out", "--workers", 1, status=1)
     assert "without any part from west" in done.stderr
     assert "client 2 (west) raised AssertionError; its update was left out of round 1" in done.stderr
     assert load_file(covey.folder / "out/model.safetensors")["w"] == 4
@@ -64,7 +65,7 @@ def test_sites_get_their_config(covey):
 def test_a_terminal_gets_a_progress_bar(covey):
     write_app(covey)
     screen, terminal = pty.openpty()
-    process = covey.start("run", "shift", "--clients", 2, stderr=terminal, env={"TERM": "xterm"})
+    process = covey.start("run", "shift", "--clients", 2, "--workers", 1, stderr=terminal, env={"TERM": "xterm"})
     os.close(terminal)
     shown = b""
     with suppress(OSError):
@@ -112,19 +113,19 @@ def test_the_user_sees_their_own_traceback_once_and_can_run_again(covey, where):
     stderr = covey("run", "shift", "--clients", 3, "--workers", 0, "--out", "out", status=1).stderr
     assert (stderr.count("Traceback"), stderr.count("{}['column']")) == (1, 1)
     write_app(covey)
-    covey("run", "shift", "--clients", 3, "--out", "out")
+    covey("run", "shift", "--clients", 3, "--workers", 0, "--out", "out")
 
 
 def test_a_change_to_an_imported_file_needs_force(covey):
     write_app(covey, task="from parts import bias; model['w'] += bias.BIAS")
     covey.write("shift/parts/bias.py", "BIAS = 0")
     args = ("run", "shift", "--clients", 2, "--out", "out", "--resume")
-    covey(*args)
+    covey(*args, "--workers", 0)
     covey.write("shift/plot.py", "# not part of the app")
-    covey(*args)
+    covey(*args, "--workers", 0)
     covey.write("shift/parts/bias.py", "BIAS = 100")
     assert "the code has changed: parts/bias.py" in covey(*args, "--set", "rounds=3", status=2).stderr
-    covey(*args, "--set", "rounds=3", "--force")
+    covey(*args, "--set", "rounds=3", "--force", "--workers", 1)
     assert load_file(covey.folder / "out/model.safetensors")["w"] == 103
 
 
@@ -167,7 +168,7 @@ def test_an_app_cannot_turn_a_kill_into_a_break(covey, number):
     process.stderr.readline()
     process.send_signal(number)
     process.communicate()
-    assert "round 3/3" in covey("run", ".", "--clients", 1, "--out", "out", "--resume").stderr
+    assert "round 3/3" in covey("run", ".", "--clients", 1, "--out", "out", "--resume", "--workers", 0).stderr
 
 
 ENDINGS = {
@@ -186,7 +187,9 @@ def test_no_process_survives(covey, strays, ending, workers):
     wait = "[time.sleep(0.01) for _ in iter(lambda: os.path.exists('go'), True)]"
     write_app(covey, task=f"{start}; {wait}; assert {ending != 'failure'}", server=start)
     args = ("run", "shift", "--clients", 2, "--workers", workers, "--set", "rounds=1")
-    process = covey.start(*args, start_new_session=True)
+    # The deaf stray uses up the whole grace period. After Ctrl-C the run needs some of it, to end in good order.
+    prefix = () if ending == "Ctrl-C" else with_constants({"core.process.supervisor.GRACE_SECONDS": 0.5})
+    process = covey.start(*args, prefix=prefix, start_new_session=True)
     strays.wait(times=1 + max(workers, 1))
     assert len(strays.alive()) == len(KINDS) * (1 + max(workers, 1))
     # A listing can miss the children of a parent that exits while it is made.

@@ -7,15 +7,18 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from covey.core import codec
 from covey.core.errors import CoveyError
-from covey.federated.deployment.payloads import to_text
+from covey.core.values import codec
+from covey.federated.fleets.remote.payloads import to_text
 from covey.protocol import tokens
-from covey.protocol.link import Body, Link, Rejected
+from covey.protocol.client.link import Body, Link, Rejected
+from covey.protocol.versions import OWN_VERSION, VERSION_HEADER
 from tests.cluster import running
 from tests.deployment import faulty_app
-from tests.devices.hand import Hand
+from tests.devices.manual_device import ManualDevice
 from tests.processes import wait_until
+
+pytestmark = pytest.mark.xdist_group("coordinator-api")  # so that the coordinator is started once
 
 READERS = {"admin", "submitter", "viewer"}
 
@@ -24,7 +27,7 @@ def allowed(method, path):
     """Written apart from the routes, so that a new or changed one has to be thought about twice."""
     for pattern, roles in [
         (r"\w+ /v1/tokens.*|GET /v1/events", {"admin"}),
-        (r"POST /v1/(jobs|runtimes).*", {"admin", "submitter"}),
+        (r"POST /v1/(jobs|runtimes).*|GET /v1/resumable", {"admin", "submitter"}),
         (r"GET /v1/me", {*READERS, "node", "agent", "device", "leader"}),
         (r"GET (/v1/(jobs|runtimes).*|/v1/nodes|/v1/devices|/metrics)", READERS),
         (r"POST /v1/(nodes|devices)", {"node"}),
@@ -40,7 +43,8 @@ def allowed(method, path):
 
 def send(cluster, method, path, token=None, body=None, **headers):
     connection = http.client.HTTPConnection("127.0.0.1", cluster.port, timeout=30)
-    headers |= {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
+    headers |= {"Content-Type": "application/json", VERSION_HEADER: str(OWN_VERSION)}
+    headers |= {"Authorization": f"Bearer {token}"} if token else {}
     connection.request(method, path, body, headers)
     response = connection.getresponse()
     answer = response.status, response.read().decode()
@@ -79,8 +83,8 @@ def test_every_route_refuses_no_token_and_each_wrong_role(lasting_cluster):
     id = cluster.submit(faulty_app.__file__, "--sites", "walk.toml")
     next_task(agent)
     held = {role: cluster.token(role) for role in (*READERS, "node")} | {"agent": agent.token}
-    held["device"] = Hand(cluster, "strider").link.token
-    held["leader"] = running(cluster.server, "leader")[0].environ()["COVEY_LEADER_TOKEN"]
+    held["device"] = ManualDevice(cluster, "strider").link.token
+    held["leader"] = running(cluster.server, "server_process")[0].environ()["COVEY_LEADER_TOKEN"]
     revoked = cluster.api("POST", "/v1/tokens", {"role": "admin"})
     assert send(cluster, "GET", "/v1/jobs", revoked["token"])[0] == 200
     cluster.api("DELETE", f"/v1/tokens/{revoked['id']}")
@@ -119,7 +123,10 @@ def test_a_node_reads_only_what_it_was_assigned_and_nothing_it_sends_is_believed
     }
     agents, outsider = [enrol(cluster, f"hand-{n}") for n in range(len(sent))], enrol(cluster, "outsider")
     cluster.covey.write("hands.toml", "".join(f"[hand-{n}]\n" for n in range(len(sent))))
-    id = cluster.submit(faulty_app.__file__, "--sites", "hands.toml", "--set", "rounds=1", "--set", "minimum=1")
+    start = cluster.covey.write("start.txt", "for the server function alone")
+    flags = ("--set=rounds=1", "--set=minimum=1", f"--server-file=start={start}")
+    id = cluster.submit(faulty_app.__file__, "--sites", "hands.toml", *flags)
+    for_server = cluster.job(id)["spec"]["server_files"]["start"]
     for agent in agents:
         agent.call("POST", "/v1/agent/poll", {"tasks": ["none"], "jobs": []})
 
@@ -127,8 +134,13 @@ def test_a_node_reads_only_what_it_was_assigned_and_nothing_it_sends_is_believed
         task = next_task(agent)
         arguments = f"/v1/agent/tasks/{task['id']}/blobs/{task['call']['arguments']['blob']}"
         assert send(cluster, "HEAD", arguments, outsider.token)[0] != 200
-        with pytest.raises(Rejected, match="no open task of this node"):
-            outsider.call("GET", arguments)
+        for link, digest in (
+            (outsider, task["call"]["arguments"]["blob"]),
+            (outsider, task["bundle"]["digest"]),
+            (agent, for_server),
+        ):
+            with pytest.raises(Rejected, match="no open task of this node"):
+                link.call("GET", f"/v1/agent/tasks/{task['id']}/blobs/{digest}")
         with pytest.raises(Rejected, match="no task to upload for"):
             put(outsider, b"x")
         outsider.call("POST", f"/v1/agent/tasks/{task['id']}/report", {"failure": "is forged"})
@@ -155,7 +167,7 @@ def test_an_upload_is_checked_against_its_hash(lasting_cluster):
 
 
 def test_size_limits_hold_while_streaming(cluster):
-    cluster.start_server("--max-upload-mb", 1)
+    cluster.start_server("--max-upload", "1M")
     for method, path, megabytes in [("PUT", f"/v1/uploads/{'0' * 64}", 1), ("POST", "/v1/jobs", 8)]:
         refusal = (413, f'{{"detail":"this is larger than the coordinator\'s limit of {megabytes} MB"}}')
         assert send(cluster, method, path, cluster.admin, **{"Content-Length": str(10**15)}) == refusal
@@ -190,7 +202,7 @@ def test_prometheus_can_read_the_metrics(lasting_cluster):
     before = queued()
     id = lasting_cluster.submit(faulty_app.__file__, "--clients", 99)
     assert queued() == before + 1
-    lasting_cluster("cancel", id)
+    lasting_cluster.api("POST", f"/v1/jobs/{id}/cancel")
 
 
 def test_a_token_from_one_coordinator_is_never_sent_to_another(cluster, lasting_cluster):

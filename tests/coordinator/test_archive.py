@@ -6,10 +6,10 @@ import hashlib
 import pytest
 from fastapi import HTTPException
 
-from covey.coordinator.archive import Archive
-from covey.coordinator.file_locks import FileLocks, LockHolder
-from covey.coordinator.home import Home
-from covey.coordinator.routes.blobs import Download
+from covey.coordinator.api.routes.blobs import Download
+from covey.coordinator.home import CoordinatorFolder
+from covey.coordinator.job_files.archive import Archive
+from covey.coordinator.job_files.file_locks import FileLocks, LockHolder
 from covey.core.errors import Damaged
 from covey.protocol.stored_files import FileUpdate, StoredFile, Writer
 
@@ -23,7 +23,7 @@ def store(archive, name, data):
 
 
 def test_a_file_that_is_replaced_after_it_was_listed_is_found_anew(tmp_path):
-    archive = Archive(Home(tmp_path))
+    archive = Archive(CoordinatorFolder(tmp_path))
     old = store(archive, "checkpoint", b"old")
     assert asyncio.run(archive.find("job", "checkpoint", old)).size == 3
     newer = store(archive, "checkpoint", b"newer")
@@ -32,7 +32,7 @@ def test_a_file_that_is_replaced_after_it_was_listed_is_found_anew(tmp_path):
 
 
 def test_no_blob_is_deleted_on_the_word_of_a_damaged_index(tmp_path):
-    archive = Archive(Home(tmp_path))
+    archive = Archive(CoordinatorFolder(tmp_path))
     digest, index = store(archive, "model/a", b"weights"), tmp_path / "jobs/job/files/index.json"
     index.write_bytes(index.read_bytes().replace(digest.encode(), digest[::-1].encode()))
     asyncio.run(archive.close("job"))
@@ -54,7 +54,8 @@ def test_a_lock_on_a_name_keeps_other_writers_out_until_it_is_given_up_or_its_re
 
 
 def test_a_download_that_has_begun_outlives_its_file_and_a_later_one_is_not_found(tmp_path):
-    (path := tmp_path / "blob").write_bytes(b"whole")
+    path = tmp_path / "blob"
+    path.write_bytes(b"whole")
     sent = []
 
     async def send(message):
@@ -71,7 +72,7 @@ def test_a_download_that_has_begun_outlives_its_file_and_a_later_one_is_not_foun
 
 
 def test_a_runs_output_keeps_the_digest_that_it_was_written_with(tmp_path):
-    home = Home(tmp_path)
+    home = CoordinatorFolder(tmp_path)
     home.job("1a").run.mkdir(parents=True)
     (home.job("1a").run / "model.safetensors").write_text("flipped since")
     archive = Archive(home)

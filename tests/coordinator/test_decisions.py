@@ -1,11 +1,11 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from covey.coordinator.decisions import MAX_CRASHES, after_leader, place
+from covey.coordinator.federated.decisions import MAX_CRASHES, after_server_process, place
 from covey.protocol.messages import Node
 from covey.protocol.specs import FederatedSpec
-from covey.protocol.states import State
-from covey.runtimes.app_process import Ending
+from covey.protocol.states import JobState
+from covey.runtimes.execution.app_process import ProcessEnding
 
 
 def node(name, **terms):
@@ -34,7 +34,12 @@ def test_a_waiting_job_says_for_whom():
     assert place(spec(["c", "a"]), nodes, {"a": 5, "c": 0}, 0).nodes == ["a", "c"]
 
 
-def test_a_leader_that_keeps_dying_fails_its_job_but_a_full_disk_does_not():
-    states = [after_leader(None, Ending(-9, None, False), crashes).state for crashes in range(MAX_CRASHES)]
-    assert states == [State.RUNNING] * (MAX_CRASHES - 1) + [State.FAILED]
-    assert [after_leader(None, Ending(None, "no", full), 99).state for full in (True, False)] == ["running", "failed"]
+def test_a_server_process_that_keeps_dying_fails_its_job_but_a_full_disk_does_not():
+    states = [
+        after_server_process(None, ProcessEnding(-9, None, False), crashes).state for crashes in range(MAX_CRASHES)
+    ]
+    assert states == [JobState.RUNNING] * (MAX_CRASHES - 1) + [JobState.FAILED]
+    assert [after_server_process(None, ProcessEnding(None, "no", full), 99).state for full in (True, False)] == [
+        "running",
+        "failed",
+    ]

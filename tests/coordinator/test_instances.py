@@ -19,9 +19,9 @@ class Door:
         self.restart()
 
     def restart(self):
-        clerk = SimpleNamespace(put=lambda _, **row: self.rows.update({row["name"]: tuple(row.values())}))
+        batch_writer = SimpleNamespace(put=lambda _, **row: self.rows.update({row["name"]: tuple(row.values())}))
         stored = [row for row in self.rows.values() if row[2]]
-        self.instances = Instances(clerk, SimpleNamespace(now=lambda: self.now), stored)
+        self.instances = Instances(batch_writer, SimpleNamespace(now=lambda: self.now), stored)
 
     def ask(self, instance, after=0.0, token="t"):
         self.now += after

@@ -1,4 +1,4 @@
-"""The schedule, with nodes that obey the roster as real ones do, and a store that a crash falls back on."""
+"""The schedule, with nodes that obey the assignments as real ones do, and a store that a crash falls back on."""
 
 import itertools
 from collections import Counter
@@ -8,14 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from covey.coordinator.scheduling.packing import Room, pack
-from covey.coordinator.scheduling.progress import Progress
-from covey.coordinator.scheduling.roster import Roster
+from covey.coordinator.scheduling.assignments import ReplicaAssignments
+from covey.coordinator.scheduling.packing import Resources, pack
+from covey.coordinator.scheduling.progress import JobProgress, Reopening
+from covey.coordinator.scheduling.reopening import reopened
 from covey.coordinator.scheduling.schedule import Now, Schedule
-from covey.protocol.messages import Job, Node
-from covey.protocol.replicas import Address, Exit, LauncherReport
-from covey.protocol.states import UNFINISHED, Cause, Stage, State
-from covey.protocol.training import Record, Throughput
+from covey.protocol.messages import JobInfo, Node
+from covey.protocol.replicas import Address, LauncherReport, ReplicaExit
+from covey.protocol.states import UNFINISHED, ExitCause, JobState, PromotionStage
+from covey.protocol.training import Throughput, TrainingRecord
 
 ADDRESS = Address(host="here", port=1)
 
@@ -36,8 +37,9 @@ class World:
         }
         self.time, self.stored, self.progress = 1e9, {}, {}
         self.heard = dict.fromkeys(sizes, self.time)
-        self.held = {name: {} for name in sizes}  # the postings of each node's replicas
+        self.held = {name: {} for name in sizes}  # the assignments of each node's replicas
         self.halting, self.running, self.starts = set(), set(), Counter()
+        self.events = []
         self.busy = set()  # the workers that have more to do when their primary has finished
         self.restart_coordinator()
 
@@ -46,9 +48,9 @@ class World:
         return Now(self.time, self.time)
 
     def restart_coordinator(self):
-        self.schedule, self.roster = Schedule(self.now), Roster()
+        self.schedule, self.assignments = Schedule(self.now), ReplicaAssignments()
         for id, job in self.stored.items():
-            self.roster.publish(id, job.spec, 0, self.progress[id])
+            self.assignments.publish(id, job.spec, 0, self.progress[id])
             self.schedule.admit(job, self.progress[id].model_copy(deep=True), self.now)
 
     def submit(self, cpu=1, workers=0, gpus=0, memory=None, **scheduling):
@@ -57,23 +59,36 @@ class World:
         spec = {"kind": "custom", "program": {"type": "script", "code": "0" * 64, "entry": "a.py"}, "pools": pools}
         return self.admit(spec, scheduling)
 
+    def launch(self, least, most, cpu=1, gpus=0, **scheduling):
+        sizes = {"min_nodes": least, "max_nodes": most, "node": {"cpu": cpu, "gpus": gpus}}
+        return self.admit({"kind": "elastic", "entry": "a", "options": {"run_as": "module"}, **sizes}, scheduling)
+
     def admit(self, spec, scheduling):
         id, unset = f"j{len(self.stored)}", dict.fromkeys(("reason", "started", "ended"))
         fixed = {"kind": spec["kind"], "state": "queued", "submitter": "", "submitted": 0, "attempts": 0, "nodes": []}
         self.stored[id], self.progress[id] = (
-            Job(id=id, name=id, spec=spec, scheduling=scheduling, **fixed, **unset),
-            Progress(),
+            JobInfo(id=id, name=id, spec=spec, scheduling=scheduling, **fixed, **unset),
+            JobProgress(),
         )
-        self.schedule.admit(self.stored[id], Progress(), self.now)
+        self.schedule.admit(self.stored[id], JobProgress(), self.now)
         return id
+
+    def resume(self, id, most):
+        job = self.stored.pop(id)  # it goes to the back
+        spec = job.spec.model_copy(update={"min_nodes": 1, "max_nodes": most})
+        reopening = Reopening(request="r", at=self.time, behind=0, attempts=job.attempts)
+        self.progress[id] = reopened(self.progress[id], job.spec, spec, reopening, pause=0)
+        self.stored[id] = job.model_copy(update={"state": JobState.QUEUED, "reason": None, "spec": spec})
+        self.schedule.admit(self.stored[id], self.progress[id].model_copy(deep=True), self.now)
 
     def save(self):
         for change in self.schedule.take_changes():
             assert self.stored[change.job].state in UNFINISHED, "a job that has ended has changed"
             update = {"state": change.state, "reason": change.reason, "attempts": change.attempts}
             job = self.stored[change.job] = self.stored[change.job].model_copy(update=update)
-            self.progress[job.id] = Progress.model_validate_json(change.progress.model_dump_json())
-            self.roster.publish(job.id, job.spec, 0, self.progress[job.id])
+            self.progress[job.id] = JobProgress.model_validate_json(change.progress.model_dump_json())
+            self.assignments.publish(job.id, job.spec, 0, self.progress[job.id])
+            self.events += [(job.id, *event) for event in change.events]
 
     def advance(self, seconds=0.0):
         self.time += seconds
@@ -82,23 +97,39 @@ class World:
 
     def poll(self, name):
         held = self.held[name]
-        orders = self.roster.differences(name, {id: id in self.halting for id in held})
-        for posting in orders.missing:
-            self.schedule.missed(posting, self.now)
+        orders = self.assignments.differences(name, {id: id in self.halting for id in held})
+        for assignment in orders.missing:
+            self.schedule.missed(assignment, self.now)
         for id in orders.disown:
             del held[id]
         self.halting.update(orders.halt)
-        self.halting.update(self.roster.notices(name, {}).keys() & held.keys() - self.busy)  # they are idle
-        held |= {posting.id: posting for posting in orders.launch}
+        self.halting.update(self.assignments.notices(name, {}).keys() & held.keys() - self.busy)  # they are idle
+        held |= {assignment.id: assignment for assignment in orders.launch}
         for id in held.keys() - self.halting:
-            self.schedule.ready(self.roster.of_node(name)[id], ADDRESS, self.now)
-            if self.roster.of_node(name)[id].peers() and (name, id) not in self.running:
+            self.schedule.ready(self.assignments.of_node(name)[id], ADDRESS, self.now)
+            if self.assignments.of_node(name)[id].peers() and (name, id) not in self.running:
                 self.running.add((name, id))
                 self.starts[id] += 1
+            if (name, id) in self.running:
+                self.report(self.assignments.of_node(name)[id])
+
+    def report(self, assignment):
+        """A launcher is done with a generation that it is no member of, or that another member has left."""
+        if assignment.progress.company:
+            generation = assignment.progress.company.generation
+            ids = {member.id for member in generation.members} if generation else set()
+            if assignment.id not in ids or not ids <= {id for _, id in self.running} - self.halting:
+                done_with = generation.number if generation else 0
+                self.schedule.hear(assignment, LauncherReport(port=1, done_with=done_with, record={}), self.now)
+
+    def nodes_of(self, job):
+        return "".join(name for name, held in self.held.items() if any(one.job == job for one in held.values()))
 
     def exit(self, name, id, cause):
-        if posting := self.roster.of_node(name).get(id):
-            self.schedule.ended(posting, Exit(cause=cause), self.now)
+        assignment = self.assignments.of_node(name).get(id)
+        if assignment:
+            is_final = assignment.spec.kind == "elastic" and cause is not ExitCause.STOPPED
+            self.schedule.ended(assignment, ReplicaExit(cause=cause, is_final=is_final), self.now)
             self.save()
         del self.held[name][id]
         self.running.discard((name, id))
@@ -110,11 +141,12 @@ class World:
                 self.save()
                 self.poll(name)
                 for id in self.halting.intersection(self.held[name]):
-                    self.exit(name, id, Cause.STOPPED)
+                    self.exit(name, id, ExitCause.STOPPED)
 
-    def finish(self, job, rank=0, cause=Cause.FINISHED):
+    def finish(self, job, rank=0, cause=ExitCause.FINISHED):
+        rank = f"{rank}-" if self.stored[job].kind == "custom" else ""  # any launcher may lead
         for name, id in sorted(self.running):
-            if id in self.held[name] and id.startswith(f"{job}-{rank}-") and self.nodes[name].online:
+            if id in self.held[name] and id.startswith(f"{job}-{rank}") and self.nodes[name].online:
                 self.exit(name, id, cause)
         self.settle()
 
@@ -151,6 +183,17 @@ class Machine(RuleBasedStateMachine):
     def submit(self, grouping, **options):
         self.world.submit(**options, **grouping)
 
+    @rule(
+        least=st.integers(1, 2),
+        more=st.integers(0, 2),
+        cpu=st.sampled_from([1, 2, 4]),
+        gpus=st.sampled_from([0, 0, 1]),
+        priority=st.integers(0, 1),
+        strategy=st.sampled_from(["standard", "spot"]),
+    )
+    def launch(self, least, more, **options):
+        self.world.launch(least, least + more, **options)
+
     @rule(seconds=st.sampled_from([0, 1, 20]), saved=st.booleans())
     def advance(self, seconds, saved):
         self.world.advance(seconds)
@@ -167,7 +210,7 @@ class Machine(RuleBasedStateMachine):
         self.world.settle()
 
     @precondition(lambda self: self.world.running)
-    @rule(data=st.data(), cause=st.sampled_from([Cause.FINISHED, Cause.EXCEPTION, Cause.EXCEPTION]))
+    @rule(data=st.data(), cause=st.sampled_from([ExitCause.FINISHED, ExitCause.EXCEPTION, ExitCause.EXCEPTION]))
     def exit(self, data, cause):
         name, id = data.draw(st.sampled_from(sorted(self.world.running)))
         if id in self.world.held[name] and self.world.nodes[name].online:
@@ -177,8 +220,16 @@ class Machine(RuleBasedStateMachine):
     @rule(data=st.data())
     def cancel(self, data):
         self.world.schedule.gangs[data.draw(st.sampled_from(sorted(self.world.schedule.gangs)))].conclude(
-            State.CANCELLED, ""
+            JobState.CANCELLED, ""
         )
+
+    def ended_elastic_jobs(self):
+        return [id for id, job in self.world.stored.items() if job.kind == "elastic" and job.state not in UNFINISHED]
+
+    @precondition(ended_elastic_jobs)
+    @rule(data=st.data(), most=st.integers(1, 3))
+    def resume(self, data, most):
+        self.world.resume(data.draw(st.sampled_from(self.ended_elastic_jobs())), most)
 
     @rule(name=NAMES, online=st.booleans())
     def cut_or_mend(self, name, online):
@@ -196,9 +247,9 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def no_node_is_overcommitted(self):
         for name, node in self.world.nodes.items():
-            for postings in (self.world.roster.of_node(name).values(), self.world.held[name].values()):
-                pools = [posting.spec.pools["primary"] for posting in postings]
-                gpus = [gpu for posting in postings for gpu in posting.replica.gpus]
+            for assignments in (self.world.assignments.of_node(name).values(), self.world.held[name].values()):
+                pools = [assignment.spec.needs()[0] for assignment in assignments]
+                gpus = [gpu for assignment in assignments for gpu in assignment.replica.gpus]
                 assert sum(pool.cpu for pool in pools) <= node.capacity.cpu
                 assert sum(pool.memory or 0 for pool in pools) <= node.capacity.memory
                 assert len(gpus) == len(set(gpus) & set(node.capacity.gpus)) == sum(pool.gpus for pool in pools)
@@ -206,14 +257,14 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def nothing_starts_twice(self):
         assert max(self.world.starts.values(), default=1) == 1
-        posted = [(one.job, one.rank) for name in "abc" for one in self.world.roster.of_node(name).values()]
+        posted = [(one.job, one.rank) for name in "abc" for one in self.world.assignments.of_node(name).values()]
         assert len(posted) == len(set(posted))
-        assert all(self.world.stored[job].state in (State.STARTING, State.RUNNING) for job, _ in posted)
+        assert all(self.world.stored[job].state in (JobState.STARTING, JobState.RUNNING) for job, _ in posted)
 
     @invariant()
     def a_group_runs_one_job(self):
         grouped = [job.state for job in self.world.stored.values() if job.scheduling.group]
-        assert grouped.count(State.STARTING) + grouped.count(State.RUNNING) <= 1
+        assert grouped.count(JobState.STARTING) + grouped.count(JobState.RUNNING) <= 1
 
     def teardown(self):
         """Nothing starves: each standard job that fits gets to end, though small jobs never stop coming."""
@@ -222,11 +273,11 @@ class Machine(RuleBasedStateMachine):
             self.cut_or_mend(name, True)
         world.settle()
         gangs = world.schedule.gangs
-        owed = {id for id in gangs if not gangs[id].standing.spot and "could ever fit" not in (world.why(id) or "")}
+        owed = {id for id in gangs if not gangs[id].position.spot and "could ever fit" not in (world.why(id) or "")}
         earlier = set(world.stored)
         for _ in range(15 * len(earlier)):
             world.advance(5)
-            while owed & gangs.keys() and all(gangs[id].state is not State.QUEUED for id in gangs.keys() - earlier):
+            while owed & gangs.keys() and all(gangs[id].state is not JobState.QUEUED for id in gangs.keys() - earlier):
                 world.submit(cpu=1)
                 world.settle()
             if owed & gangs.keys():
@@ -236,6 +287,22 @@ class Machine(RuleBasedStateMachine):
 
 TestMachine = Machine.TestCase
 TestMachine.settings = settings(max_examples=120, stateful_step_count=40)
+
+
+def test_a_spot_job_counts_as_standard_only_while_a_standard_one_waits_for_it_in_its_group():
+    world = World(a=(1, 0))
+    world.submit(strategy="spot", group="g")
+    world.settle()
+    other = world.submit()
+    world.settle()
+    waiting = world.submit(group="g")
+    world.submit()
+    world.restart_coordinator()
+    world.finish(other)
+    assert world.states() == ["running", "succeeded", "queued", "queued"]
+    world.schedule.gangs[waiting].conclude(JobState.CANCELLED, "")
+    world.settle()
+    assert world.states() == ["queued", "succeeded", "cancelled", "running"]
 
 
 def test_small_jobs_fill_gaps_until_only_they_are_in_a_large_ones_way():
@@ -268,7 +335,7 @@ def test_time_in_the_queue_is_not_running_time_and_the_back_off_doubles():
     for _ in range(3):
         world.settle()
         world.advance(3)
-        world.finish(job, cause=Cause.EXCEPTION)
+        world.finish(job, cause=ExitCause.EXCEPTION)
         waits.append(world.why(job).rpartition(" ")[2])
         world.advance(100)
         world.save()
@@ -282,15 +349,15 @@ def test_the_replica_that_failed_first_is_blamed_though_it_reports_last():
     world = World(a=(2, 0))
     job = world.submit(workers=1)
     world.settle()
-    primary, worker = sorted(world.roster.of_node("a").values())
-    world.schedule.ended(worker, Exit(cause=Cause.EXCEPTION, detail="lost its peer"), world.now)
+    primary, worker = sorted(world.assignments.of_node("a").values())
+    world.schedule.ended(worker, ReplicaExit(cause=ExitCause.EXCEPTION, detail="lost its peer"), world.now)
     world.advance(5)
-    world.schedule.ended(primary, Exit(cause=Cause.MEMORY, detail="ran out of memory", age=6), world.now)
+    world.schedule.ended(primary, ReplicaExit(cause=ExitCause.MEMORY, detail="ran out of memory", age=6), world.now)
     world.save()
     assert world.stored[job].reason == "primary ran out of memory"
 
 
-@pytest.mark.parametrize(("seconds", "cause"), [(599, Cause.FINISHED), (60, Cause.EXIT), (611, None)])
+@pytest.mark.parametrize(("seconds", "cause"), [(599, ExitCause.FINISHED), (60, ExitCause.EXIT), (611, None)])
 def test_a_busy_worker_that_outlasts_the_primary_gets_its_time_and_does_not_fail_the_job(seconds, cause):
     world = World(a=(4, 0))
     job = world.submit(workers=1)
@@ -319,7 +386,7 @@ def test_a_job_gives_up_its_places_if_a_lost_replica_finds_none():
 def test_a_job_starts_once_the_only_node_stops_requiring_a_runtime():
     world = World(a=(1, 0))
     free = world.nodes["a"]
-    world.nodes["a"] = free.model_copy(update={"runtimes": Stage.GAMMA})
+    world.nodes["a"] = free.model_copy(update={"runtimes": PromotionStage.GAMMA})
     job = world.submit()
     assert world.states() == ["queued"]
     assert "a runs jobs only in runtimes that have reached gamma" in world.why(job)
@@ -334,7 +401,9 @@ def test_replicas_are_packed_whenever_they_can_be(needs, rooms):
             sum(need for need, at in zip(needs, nodes, strict=True) if at == n) <= r for n, r in enumerate(rooms)
         )
 
-    found = pack([Room(0, cpu, 0, None) for cpu in needs], {str(n): Room(0, r, 0, None) for n, r in enumerate(rooms)})
+    found = pack(
+        [Resources(0, cpu, 0, None) for cpu in needs], {str(n): Resources(0, r, 0, None) for n, r in enumerate(rooms)}
+    )
     assert bool(found) == any(map(fits, itertools.product(range(len(rooms)), repeat=len(needs))))
     assert not found or fits(list(map(int, found)))
 
@@ -354,11 +423,34 @@ def test_a_launcher_that_reports_before_it_is_ready_is_in_no_generation():
     job = world.admit({"kind": "elastic", "entry": "a", "options": {"run_as": "module"}}, {})
     world.advance()
     world.save()
-    (posting,) = world.roster.of_node("a").values()
-    world.schedule.hear(posting, LauncherReport(port=1, done_with=0, record=Record()), world.now)
+    (assignment,) = world.assignments.of_node("a").values()
+    world.schedule.hear(assignment, LauncherReport(port=1, done_with=0, record=TrainingRecord()), world.now)
     world.advance(1)
     world.save()
     assert world.progress[job].company.generation is None
+
+
+def test_a_resumed_job_has_its_timeout_anew_and_waits_in_its_group_as_a_new_one_does():
+    world = World(a=(1, 0), b=(1, 0))
+    job = world.launch(2, 2, timeout=10, group="g")
+    world.settle()
+    world.advance(10)
+    assert world.states() == ["timed_out"]
+    world.resume(job, most=1)
+    world.settle()
+    world.advance(9)
+    assert (world.states(), world.progress[job].nodes(), world.progress[job].company.generation.number) == (
+        ["running"],
+        ["a"],
+        2,
+    )
+    world.advance(1)
+    world.settle()
+    world.submit(group="g")
+    world.settle()
+    world.resume(job, most=1)
+    world.submit(group="g")
+    assert world.states() == ["running", "cancelled", "queued"]
 
 
 def test_an_elastic_job_grows_only_while_that_pays():
@@ -367,9 +459,11 @@ def test_an_elastic_job_grows_only_while_that_pays():
         world.nodes["c"].online = False
         world.admit({"kind": "elastic", "entry": "a", "options": {"run_as": "module"}, "max_nodes": 3}, {})
         world.settle()
-        record = Record(revision=1, throughput=[Throughput(1, 1, 100, 100), Throughput(2, 2, 100 * rate_with_two, 100)])
-        (posting,) = world.held["a"].values()
-        world.schedule.hear(posting, LauncherReport(port=1, done_with=0, record=record), world.now)
+        record = TrainingRecord(
+            revision=1, throughput=[Throughput(1, 1, 100, 100), Throughput(2, 2, 100 * rate_with_two, 100)]
+        )
+        (assignment,) = world.held["a"].values()
+        world.schedule.hear(assignment, LauncherReport(port=1, done_with=0, record=record), world.now)
         world.nodes["c"] = world.nodes["c"].model_copy(update={"online": True})
         world.settle()
         return [name for name, held in world.held.items() if held]

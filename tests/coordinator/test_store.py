@@ -2,14 +2,15 @@ import subprocess
 import sys
 
 import pytest
+import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from covey.coordinator.store import access, events, jobs, tables, tasks
+from covey.coordinator.store import access, events, jobs, migrations, tables, tasks
 from covey.coordinator.store.database import Conflict, Database
 from covey.core.errors import Damaged, UsageError
-from covey.protocol.messages import ExchangeRequest, Report, Terms
-from covey.protocol.states import Kind, Role, State
+from covey.protocol.messages import ExchangeRequest, NodeTerms, TaskReport
+from covey.protocol.states import JobKind, JobState, Role
 from covey.protocol.submission import Submission
 from tests.cluster import in_small_mount
 
@@ -43,9 +44,36 @@ def request(epoch):
     return ExchangeRequest(call=call, cohort=[(0, None), (1, "v1")])
 
 
-def test_the_migrations_give_the_schema_that_the_code_uses(run):
+def schema(db):
+    """What Alembic's comparison leaves out too: keys, defaults, and Alembic's own table."""
+    inspector = sa.inspect(db)
+    parts = [getattr(inspector, f"get_{part}") for part in ("columns", "foreign_keys", "indexes", "unique_constraints")]
+    return {
+        table: [inspector.get_pk_constraint(table), *(sorted(map(repr, part(table))) for part in parts)]
+        for table in inspector.get_table_names()
+        if table != "checksum"
+    }
+
+
+def test_the_migrations_give_the_schema_that_the_code_uses_and_that_a_new_database_gets(run):
+    created = run(schema)
+    run(tables.metadata.drop_all)
+    run(lambda db: db.exec_driver_sql("DROP TABLE alembic_version"))
+    run(migrations.upgrade)
     options = {"include_name": lambda name, kind, _: (kind, name) != ("table", "checksum")}
     assert run(lambda db: compare_metadata(MigrationContext.configure(db, opts=options), tables.metadata)) == []
+    assert (run(schema), run(migrations.revision_of)) == (created, migrations.REVISION)
+
+
+def test_a_coordinator_starts_without_the_libraries_that_it_seldom_needs(tmp_path):
+    code = f"""
+import sys
+from covey.coordinator.server import Database
+for _ in range(2):
+    Database("sqlite:///{tmp_path}/db").close()
+print({{"alembic", "prometheus_client", "sqlalchemy.dialects.postgresql"}} & sys.modules.keys())
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 def test_an_empty_database_is_no_new_start_where_one_is_expected(url):
@@ -56,13 +84,16 @@ def test_an_empty_database_is_no_new_start_where_one_is_expected(url):
     Database(url, is_expected=True).close()
 
 
-def test_a_database_opens_again_unless_it_is_from_a_newer_covey(url, run):
+def test_a_database_opens_again_unless_it_is_from_a_newer_or_an_unreleased_covey(url, run):
     job = run(jobs.add, "j", SUBMISSION, "me")
     again = Database(url)
     assert again.run_now(jobs.find, "j") == job
     again.close()
     run(lambda db: db.exec_driver_sql("UPDATE alembic_version SET version_num = '999'"))
     with pytest.raises(UsageError, match="needs a newer Covey"):
+        Database(url)
+    run(lambda db: db.exec_driver_sql("UPDATE alembic_version SET version_num = '2'"))
+    with pytest.raises(UsageError, match="before Covey's first release"):
         Database(url)
 
 
@@ -96,8 +127,8 @@ def test_a_list_is_filtered_and_a_search_is_for_plain_text(run, leased):
         return [job.id for job in run(jobs.newest, 10, **filters)]
 
     assert [found(search=text) for text in ("LOSS", "5%", "_", "3")] == [["1", "0"], ["0"], ["2"], ["3"]]
-    assert found(states=[leased.state, State.FAILED], kind=Kind.FEDERATED) == ["j"]
-    assert found(kind=Kind.CUSTOM) == []
+    assert found(states=[leased.state, JobState.FAILED], kind=JobKind.FEDERATED) == ["j"]
+    assert found(kind=JobKind.CUSTOM) == []
 
 
 def test_a_new_lease_fences_the_old_and_keeps_the_nodes(run, leased):
@@ -106,27 +137,27 @@ def test_a_new_lease_fences_the_old_and_keeps_the_nodes(run, leased):
     with pytest.raises(Conflict, match="no longer yours"):
         run(tasks.open_exchange, "j", "lease", "e", request("0-0"))
     run(tasks.open_exchange, "j", "newer", "e", request("0-0"))
-    assert [job.state for job, _ in run(jobs.unfinished)] == [State.RUNNING]
+    assert [job.state for job, _ in run(jobs.unfinished)] == [JobState.RUNNING]
 
 
 def test_a_job_ends_once(run, leased):
     run(tasks.open_exchange, "j", "lease", "e", request("0-0"))
-    cancelled = run(jobs.end, "j", State.CANCELLED, "nul\0", "you")
-    assert run(jobs.end, "j", State.SUCCEEDED, None) == cancelled
+    cancelled = run(jobs.end, "j", JobState.CANCELLED, "nul\0", "you")
+    assert run(jobs.end, "j", JobState.SUCCEEDED, None) == cancelled
     assert run(jobs.lease, "j", "late", [], "") is None
-    assert not run(tasks.answer, "e", 0, Report())
+    assert not run(tasks.answer, "e", 0, TaskReport())
     told = [(event.type, event.actor) for event in run(events.listed, "j", 0, 10)]
     assert told == [("submitted", "me"), ("starting", None), ("running", None), ("cancelled", "you")]
 
 
 def test_a_report_is_kept_once_until_its_round_commits(run, leased):
     run(tasks.open_exchange, "j", "lease", "e", request("0-0"))
-    assert [run(tasks.answer, "e", 0, Report(failure=text)) for text in ("first\0", "again")] == [True, False]
+    assert [run(tasks.answer, "e", 0, TaskReport(failure=text)) for text in ("first\0", "again")] == [True, False]
     run(tasks.close_exchange, "j", "lease", "e")
-    assert not run(tasks.answer, "e", 1, Report())
+    assert not run(tasks.answer, "e", 1, TaskReport())
     run(tasks.open_exchange, "j", "lease", "e", request("0-0"))
     (stored,) = run(tasks.of_job, "j")
-    assert (stored.unanswered, stored.reports) == ({1: "v1"}, {0: Report(failure="first\0")})
+    assert (stored.unanswered, stored.reports) == ({1: "v1"}, {0: TaskReport(failure="first\0")})
 
     run(tasks.open_exchange, "j", "lease", "next", request("1-1"))
     assert [exchange.id for exchange in run(tasks.of_job, "j")] == ["next"]
@@ -143,9 +174,9 @@ def test_an_exchange_that_nobody_answered_can_be_opened_again(run, leased):
 def test_a_nodes_name_is_its_own_until_it_is_revoked(run):
     for _ in range(2):
         run(access.enrol, "north", "hash", "joiner")
-    run(access.set_terms, "north", Terms(accept=[Kind.CUSTOM]))
+    run(access.set_terms, "north", NodeTerms(accept=[JobKind.CUSTOM]))
     (node,) = run(access.all_nodes)
-    assert (node.accept, run(access.find_token, "hash").role) == ([Kind.CUSTOM], Role.AGENT)
+    assert (node.accept, run(access.find_token, "hash").role) == ([JobKind.CUSTOM], Role.AGENT)
     with pytest.raises(Conflict, match=f"covey token revoke {node.token}"):
         run(access.enrol, "north", "other", "joiner")
     assert run(access.revoke_token, node.token, "admin").revoked
@@ -168,3 +199,21 @@ def test_a_database_that_cannot_be_opened_for_a_full_disk_says_so(tmp_path):
     """
     done = subprocess.run([*in_small_mount(tmp_path, 4), sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stderr.splitlines()[-1].endswith("the disk is full")
+
+
+def test_an_elastic_job_is_found_by_its_url_and_is_queued_again_behind_the_others(run):
+    def elastic(**fields):
+        return Submission(name="train", spec={"kind": "elastic", "entry": "a", **fields})
+
+    def found(out):
+        job = run(jobs.resumable, out)
+        return job and job.id
+
+    run(jobs.add, "first", elastic(), "me")
+    run(jobs.add, "second", elastic(out="s3://bucket/a/"), "you")
+    assert [found(f"s3://bucket/{name}") for name in "ab"] == ["second", None]
+    run(jobs.end, "first", JobState.FAILED, "a slip")
+    job, _ = run(jobs.reopen, "first", "request", elastic(max_nodes=3), "me")
+    assert (job.state, job.reason, job.ended, job.spec.max_nodes) == (JobState.QUEUED, None, None, 3)
+    run(jobs.add, "third", elastic(), "me")
+    assert [job.id for job, _ in run(jobs.unfinished)] == ["second", "first", "third"]

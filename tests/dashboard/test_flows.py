@@ -32,7 +32,7 @@ def test_only_a_reader_gets_in_and_only_while_the_token_lasts(cluster, tab):
     expect(tab.rows("Nodes")).to_contain_text(["n0online"])
     tab.page.reload()
     expect(tab.rows("Nodes")).to_contain_text(["n0online"])
-    cluster("token", "revoke", viewer["id"])
+    cluster.api("DELETE", f"/v1/tokens/{viewer['id']}")
     expect(tab.page.get_by_role("alert")).to_contain_text("revoked")
 
     tab.sign_in(cluster)
@@ -101,11 +101,13 @@ def test_a_federated_run_is_followed_live_and_compared_with_another(cluster, tab
 
 def test_an_elastic_job_shows_its_throughput_goodput_and_restarts(cluster, tab, tmp_path):
     course = Course(tmp_path / "course")
-    id = cluster("launch", "--detach", "--max-restarts=1", *course.script(each_step=CRAWL)).stdout.strip()
+    script = course.script(each_step=f"state.log(seen=step)\n{CRAWL}")
+    id = cluster("launch", "--detach", "--max-restarts=1", *script).stdout.strip()
     tab.sign_in(cluster, f"jobs/{id}")
     course.kill(0, after=3)
     expect(tab.rows("Restarts")).to_contain_text(["SIGKILL"])
     tab.chart("Samples a second")
+    tab.chart("seen")
     course.open("run")
     expect(tab.page.locator(".title .badge")).to_have_text("succeeded")
     course.result()

@@ -10,9 +10,13 @@ import pytest
 from covey.charts import page
 from tests.dashboard import eventful_app
 from tests.dashboard.viewing import MARKUP, expect
-from tests.federated.test_report import contents
+from tests.federated.lifecycle.test_report import contents
 
 pytestmark = [pytest.mark.services, pytest.mark.xdist_group("dashboard")]
+
+
+def simulate(folder, clients, force=False, **settings):
+    eventful_app.app.run(clients=clients, workers=0, out=folder / "out", resume=True, force=force, settings=settings)
 
 
 def test_a_report_is_one_file_with_the_charts_and_what_it_takes_to_repeat_the_run(covey, tab):
@@ -30,9 +34,8 @@ def test_a_report_is_one_file_with_the_charts_and_what_it_takes_to_repeat_the_ru
 
 
 def test_a_forced_resume_is_repeated_in_stages(covey, tab):
-    run = ("run", eventful_app.__file__, "--clients=1", "--out=out", "--resume")
-    covey(*run, "--set=rounds=2")
-    covey(*run, "--set=rounds=3", "--set=rate=0.25", "--force")
+    simulate(covey.folder, clients=1, rounds=2)
+    simulate(covey.folder, clients=1, force=True, rounds=3, rate=0.25)
     tab.page.goto((covey.folder / "out/report.html").as_uri())
     stages = r"First run it up to round 2.*rate0.5.*resume it with --force, from round 3.*rate0.25"
     expect(tab.section("To repeat it")).to_contain_text(re.compile(stages, re.DOTALL))
@@ -40,16 +43,20 @@ def test_a_forced_resume_is_repeated_in_stages(covey, tab):
 
 
 def test_a_private_run_shows_what_it_has_spent_and_no_client(covey, tab):
-    covey("run", eventful_app.__file__, "--clients=2", "--set=private=true", "--out=out")
+    simulate(covey.folder, clients=2, private=True)
     last = json.loads((covey.folder / "out/metrics.jsonl").read_text().splitlines()[-1])
     tab.page.goto((covey.folder / "out/report.html").as_uri())
     expect(tab.section("Privacy spent")).to_contain_text(f"Epsilon{last['epsilon']:.4g}Delta1e-5")
     tab.chart("epsilon")
     expect(tab.page.locator("main")).not_to_contain_text("client-")
 
+    simulate(covey.folder, clients=2, force=True, rounds=4)
+    tab.page.reload()
+    expect(tab.section("Privacy spent")).to_contain_text("There is no epsilon: the same clients also answered train")
+
 
 def test_a_stored_timeline_is_shown_among_ten_thousand_rounds(covey, tab):
-    covey("run", eventful_app.__file__, "--clients=1", "--out=out")
+    simulate(covey.folder, clients=1)
     stored = (Path(__file__).parents[1] / "stored/timeline-1.jsonl").read_text()
     later = [json.loads(stored.splitlines()[0]) | {"round": round} for round in range(3, 10_001)]
     files = {

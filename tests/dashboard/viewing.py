@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 MARKUP = "</script><img src=x onerror=alert(1)>"
 _INK = """canvas => canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data
     .filter((blue, at, pixels) => at % 4 == 2 && pixels[at + 1] > 200 && blue > pixels[at - 2] + 100).length"""
+_VIOLATIONS = """axe.run({resultTypes: ["violations"]}).then(({violations}) => ({violations}))"""
 
 
 def expect(locator):
@@ -57,12 +58,14 @@ class Tab:
 
     def is_readable(self):
         """By axe's rules, contrast included, and with nothing beyond the edge of a phone's screen."""
-        from axe_playwright_python.sync_playwright import Axe
+        from axe_playwright_python.base import AXE_SCRIPT, AxeResults
 
+        if not self.page.evaluate("'axe' in window"):  # it is half a megabyte
+            self.page.evaluate(AXE_SCRIPT)
         for scheme, width in (("dark", 360), ("light", 1280)):
             self.page.emulate_media(color_scheme=scheme)
             self.page.set_viewport_size({"width": width, "height": 900})
-            found = Axe().run(self.page)
+            found = AxeResults(self.page.evaluate(_VIOLATIONS))
             assert not found.violations_count, found.generate_report()
             assert self.page.evaluate("document.documentElement.scrollWidth") <= width
         assert self.page.locator("img[src=x]").count() == 0

@@ -21,6 +21,10 @@ class Gates:
         path = self.folder / f"began-{round}-{client}"
         return path.stat().st_size if path.exists() else 0
 
+    def noises(self):
+        """For each call, what each of its tries has drawn from the global generators."""
+        return [path.read_text().splitlines() for path in sorted(self.folder.glob("noise-*"))]
+
     def reached(self, round, client, times=1):
         wait_until(lambda: self.tries(round, client) >= times, 60)
 

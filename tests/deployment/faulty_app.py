@@ -1,6 +1,7 @@
 """An app with client state and blobs, whose tasks can be held up and whose server can die at its commits."""
 
 import os
+import random
 import signal
 import time
 from pathlib import Path
@@ -17,6 +18,8 @@ app = App()
 def train(client, model, gates):
     client.state["calls"] = client.state.get("calls", 0) + 1
     if gates:
+        with Path(gates, f"noise-{client.round}-{client.index}").open("a") as file:
+            print(random.random(), np.random.normal(), file=file)
         with Path(gates, f"began-{client.round}-{client.index}").open("a") as file:
             file.write(".")
         while Path(gates, f"hold-{client.round}-{client.index}").exists():
@@ -28,7 +31,7 @@ def train(client, model, gates):
 
 
 @app.server
-def main(run, rounds=3, size=20_000, gates="", minimum: int | None = None, deadline: float | None = None):
+def main(run, rounds=3, size=20_000, gates="", minimum: int | None = None, deadline: float | None = None, start=""):
     for method in ("stage", "commit") if gates else ():
         setattr(Journal, method, _mortal(getattr(Journal, method), Path(gates)))
     state = run.state(model={"w": np.zeros(size, np.float32)})
@@ -41,7 +44,8 @@ def main(run, rounds=3, size=20_000, gates="", minimum: int | None = None, deadl
 
 def _mortal(method, gates):
     def die_if_told(when):
-        if (order := gates / f"die-{when}-{method.__name__}").exists():
+        order = gates / f"die-{when}-{method.__name__}"
+        if order.exists():
             order.unlink()
             os.kill(os.getpid(), signal.SIGKILL)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from covey import federated as fed
-from covey.core import codec
+from covey.core.values import codec
 from covey.federated.secure import client as stages
 
 app = fed.App()
@@ -17,7 +17,8 @@ def update(index):
 
 
 def pass_gate(client, name):
-    if gates := client.config.get("gates"):
+    gates = client.config.get("gates")
+    if gates:
         with Path(gates, f"began-{name}-{client.index}").open("a") as file:
             file.write(".")
         while Path(gates, f"hold-{name}-{client.index}").exists():

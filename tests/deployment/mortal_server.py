@@ -1,12 +1,10 @@
-"""`covey server`, which gets SIGKILL just before or after the step that DIE_AT names."""
+"""A `covey server` that imports this gets SIGKILL just before or after the step that DIE_AT names."""
 
 import inspect
 import os
 import pkgutil
 import signal
-import sys
 
-from covey.cli import main
 from covey.coordinator.store import jobs
 from covey.coordinator.store.database import Database
 from covey.protocol.states import UNFINISHED
@@ -45,5 +43,3 @@ elif ".store." in STEP:  # around the whole transaction, so that "after" is afte
     Database.run_now = mortal(Database.run_now, lambda _, query, *args: query is step)
 else:
     setattr(pkgutil.resolve_name(f"covey.{STEP.rpartition('.')[0]}"), step.__name__, mortal(step))
-del sys.argv[1]
-main()

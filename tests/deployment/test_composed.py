@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load
 
-from covey.core import codec, values
-from tests.cluster import outputs
+from covey.core.values import codec, nested
+from tests.cluster import SHORT_TIMEOUTS, outputs
 from tests.deployment import gated_app
 from tests.federated import composed_app
 from tests.processes import wait_until
@@ -24,7 +24,7 @@ def lines(metrics):
 
 
 @pytest.mark.services
-def test_nodes_give_the_bytes_of_a_simulation_under_every_wrapping(covey, cluster):
+def test_nodes_give_the_bytes_of_a_simulation_under_every_transform(covey, cluster):
     cluster.start_server().start_nodes(4, "--config", "privacy_key=k")
     covey.write("sites.toml", 'privacy_key = "k"\n[n0]\n[n1]\n[n2]\n[n3]\n')
     flags = ("--sites", "sites.toml", "--set", "concurrency=4", "--set", "size=4")
@@ -44,7 +44,7 @@ def arrays_stored_in(folder):
         texts = re.findall(rb"Q09WRVkA[A-Za-z0-9+/]+=*", data)
         for encoded in [data, *(base64.b64decode(text[: len(text) // 4 * 4]) for text in texts)]:
             with suppress(codec.Undecodable):
-                yield from (leaf for _, leaf in values.leaves(codec.decode(encoded)) if isinstance(leaf, np.ndarray))
+                yield from (leaf for _, leaf in nested.leaves(codec.decode(encoded)) if isinstance(leaf, np.ndarray))
 
 
 @pytest.mark.parametrize("how", ["secure", "plain"])
@@ -139,7 +139,7 @@ def test_a_restarted_node_will_not_reveal_the_other_kind_of_share(cluster, gates
 
 @pytest.mark.services
 def test_a_node_that_is_lost_after_sharing_its_keys_is_recovered_from(cluster, gates):
-    cluster.start_server().start_nodes(4, "--config", f"gates={gates.folder}")
+    cluster.start_server(timeouts=SHORT_TIMEOUTS).start_nodes(4, "--config", f"gates={gates.folder}")
     gates.hold("Mask", 3)
     id = cluster.submit(APP, "--clients", 4, "--set", "min_clients=3")
     gates.reached("Mask", 3)
@@ -181,7 +181,7 @@ def test_a_stream_leaves_a_slow_node_behind_and_keeps_its_order_through_a_crash(
 
 @pytest.mark.services
 def test_a_stream_goes_on_without_a_lost_node(cluster, gates):
-    cluster.start_server().start_nodes(2, "--config", f"gates={gates.folder}")
+    cluster.start_server(timeouts=SHORT_TIMEOUTS).start_nodes(2, "--config", f"gates={gates.folder}")
     app = cluster.covey.write(
         "app.py",
         """

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import pytest
 
-from covey.core.blobs import DamagedBlob
-from covey.protocol import transfers
-from covey.protocol.link import Garbled, Link, persist
-from tests.cluster import Relay, in_small_mount, running
+from covey.core.storage.blobs import DamagedBlob
+from covey.protocol.client import transfers
+from covey.protocol.client.link import Garbled, Link, persist
+from tests.cluster import SHORT_TIMEOUTS, Relay, in_small_mount, running
 from tests.deployment.test_faults import APP, failures, simulated
 from tests.processes import wait_until
 
@@ -108,7 +108,7 @@ def test_damaged_blobs_are_replaced_from_a_good_copy_and_a_damaged_state_is_name
     assert f"{state} is damaged" in cluster.log("n1")
 
 
-@pytest.mark.parametrize("how", ["for a node", "for a leader", "deleted"])
+@pytest.mark.parametrize("how", ["for a node", "for a server process", "deleted"])
 def test_a_job_whose_only_copy_of_the_app_is_damaged_fails_by_name_and_can_be_sent_again(covey, cluster, gates, how):
     cluster.start_server().start_nodes(1)
     gates.hold(1, 0)
@@ -120,8 +120,8 @@ def test_a_job_whose_only_copy_of_the_app_is_damaged_fails_by_name_and_can_be_se
         flip(path)
     if how == "deleted":
         bundle.unlink()
-    if how == "for a leader":
-        running(cluster.server, "leader")[0].kill()
+    if how == "for a server process":
+        running(cluster.server, "server_process")[0].kill()
         wait_until(lambda: cluster.job(id)["state"] == "failed")
     cluster.start_node("n0")
     assert f"{bundle} is {'missing' if how == 'deleted' else 'damaged'}" in cluster("wait", id, status=1).stdout
@@ -200,7 +200,7 @@ def test_a_result_that_is_damaged_while_it_waits_for_another_is_never_used(lasti
 
 def test_a_copy_of_a_running_node_is_refused_and_a_moved_one_gets_in(covey, cluster):
     flags = ("--accept", "custom")
-    cluster.start_server().start_nodes(1, *flags)
+    cluster.start_server(timeouts=SHORT_TIMEOUTS).start_nodes(1, *flags)
     for name in ("copy", "moved"):
         shutil.copytree(covey.folder / "n0", covey.folder / name)
     copy = cluster._start("copy", "node", "--dir", "copy", *flags)
@@ -221,7 +221,7 @@ def test_a_copy_of_a_running_node_is_refused_and_a_moved_one_gets_in(covey, clus
 
 
 def test_the_copy_that_a_device_has_left_behind_is_refused(covey, cluster):
-    cluster.start_server()
+    cluster.start_server(timeouts=SHORT_TIMEOUTS)
     env = {"COVEY_SERVER": cluster.url, "COVEY_TOKEN": cluster.token("node")}
     covey("node", "--dir=a", "--name=a", "--device", "--once", env=env)
     shutil.copytree(covey.folder / "a", covey.folder / "b")
@@ -268,7 +268,9 @@ def test_transfers_go_on_though_the_link_breaks_every_400_kb(covey, cluster, fla
 
 def test_an_upload_tells_a_damaged_source_from_a_damaged_part_at_the_coordinator(cluster, tmp_path):
     cluster.start_server()
-    (source := tmp_path / "source").write_bytes(data := random.Random(0).randbytes(1000))
+    source = tmp_path / "source"
+    data = random.Random(0).randbytes(1000)
+    source.write_bytes(data)
     digest = hashlib.sha256(data).hexdigest()
     with Link(cluster.url, cluster.admin) as link:
         transfers.upload(link, source, digest)
@@ -290,12 +292,14 @@ def test_a_bit_that_flips_on_the_disk_during_a_slow_download_is_noticed(tmp_path
             return nullcontext()
 
         def pieces(self, _):
-            if (draft := tmp_path / f"{digest}.partial").exists():  # and not when it is asked to verify
+            draft = tmp_path / f"{digest}.partial"
+            if draft.exists():  # and not when it is asked to verify
                 yield data
                 flip(draft)
                 time.sleep(0.01)
 
-    digest = hashlib.sha256(data := bytes(1000)).hexdigest()
+    data = bytes(1000)
+    digest = hashlib.sha256(data).hexdigest()
     with pytest.raises(Garbled):
         transfers.download(SlowLink(), "/blob", digest, tmp_path / digest)
     assert list(tmp_path.iterdir()) == []
@@ -303,7 +307,8 @@ def test_a_bit_that_flips_on_the_disk_during_a_slow_download_is_noticed(tmp_path
 
 @pytest.mark.parametrize("kind", [(), ("--device",)], ids=["node", "device"])
 def test_a_task_that_prints_on_a_full_disk_goes_on_and_its_log_is_marked(covey, cluster, gates, kind):
-    (small := covey.folder / "n0").mkdir()
+    small = covey.folder / "n0"
+    small.mkdir()
     cluster.start_server().start_node("n0", *kind, prefix=in_small_mount(small, 16))
     covey.write(
         "app.py",

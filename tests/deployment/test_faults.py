@@ -1,17 +1,16 @@
 import json
 import signal
-import sys
 import time
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.cluster import Relay, in_small_mount, outputs, running
+from covey.coordinator.timeouts import DEFAULT_TIMEOUTS
+from tests.cluster import SHORT_TIMEOUTS, Relay, in_small_mount, outputs, running
 from tests.deployment import faulty_app
 from tests.processes import living, wait_until
 
-pytestmark = pytest.mark.services
 APP = faulty_app.__file__
 
 
@@ -30,18 +29,25 @@ def around(*steps):
 
 @pytest.mark.timeout(600)
 def test_the_coordinator_is_killed_at_each_commit_point(covey, cluster):
-    flags = ("--clients", 4, "--set", "rounds=30")
-    cluster.start_server().start_nodes(4)
+    flags = ("--clients", 3, "--set", "rounds=30")  # the order of a sum shows from three on
+    cluster.start_server().start_nodes(3)
     cluster.kill(cluster.server)
     follower = None
     for point in [
         *around("coordinator.store.jobs.add", "coordinator.store.jobs.lease", "coordinator.store.jobs.check_lease"),
-        *around("coordinator.store.tasks.open_exchange", "core.blobs.Draft.sync", "core.blobs.Draft.finish"),
-        *around("coordinator.inbox.Inbox.deliver", "coordinator.store.tasks.answer", "core.blobs.Blobs.sweep"),
+        *around(
+            "coordinator.store.tasks.open_exchange",
+            "core.storage.blobs.PartialBlob.sync",
+            "core.storage.blobs.PartialBlob.finish",
+        ),
+        *around(
+            "coordinator.job_files.inbox.Inbox.deliver",
+            "coordinator.store.tasks.answer",
+            "core.storage.blobs.BlobStore.sweep",
+        ),
         *around("coordinator.store.jobs.end"),
     ]:
-        mortal = (sys.executable, Path(__file__).with_name("mortal_server.py"))
-        cluster.start_server(prefix=mortal, env={"DIE_AT": point})
+        cluster.start_server(patch="tests.deployment.mortal_server", env={"DIE_AT": point})
         follower = follower or covey.start("run", APP, *flags, "--out", "out", env=cluster.env)
         assert cluster.server.wait(90) == -signal.SIGKILL, point
     cluster.start_server()
@@ -58,9 +64,9 @@ def test_a_restart_of_the_coordinator_repeats_no_task(covey, cluster, gates):
     id = cluster.submit(APP, "--clients", 2, *gates.flags)
     gates.reached(2, 1)
     gates.reached(2, 0)
-    (leader,) = running(cluster.server, "leader")
+    (server_process,) = running(cluster.server, "server_process")
     cluster.kill(cluster.server)
-    wait_until(lambda: not living([leader]))
+    wait_until(lambda: not living([server_process]))
     cluster.start_server()
     wait_until(lambda: "resuming after round 1" in cluster.job_log(id))
     gates.open()
@@ -80,7 +86,7 @@ def test_the_server_worker_is_killed_at_each_commit_point(covey, cluster, gates)
 
 
 def test_a_task_worker_and_a_node_are_killed_and_come_back(covey, cluster, gates):
-    cluster.start_server().start_nodes(2)
+    cluster.start_server(timeouts=SHORT_TIMEOUTS).start_nodes(2)
     gates.hold(2, 0, 1)
     id = cluster.submit(APP, "--clients", 2, "--set", "minimum=2", *gates.flags)
     for client in (0, 1):
@@ -88,7 +94,7 @@ def test_a_task_worker_and_a_node_are_killed_and_come_back(covey, cluster, gates
     running(cluster.nodes["n0"], "worker")[0].kill()
     orphans = psutil.Process(cluster.nodes["n1"].pid).children(recursive=True)
     cluster.kill(cluster.nodes["n1"])
-    wait_until(lambda: cluster.online() == {"n0"}, 10)
+    wait_until(lambda: cluster.online() == {"n0"}, SHORT_TIMEOUTS["offline"] + 2)
     wait_until(lambda: not living(orphans), 10)
     assert cluster.json("show", id)["reason"] == "waiting for n1 (offline)"
 
@@ -96,10 +102,15 @@ def test_a_task_worker_and_a_node_are_killed_and_come_back(covey, cluster, gates
     cluster.start_node("n1", env={"COVEY_TOKEN": "", "COVEY_SERVER": ""})
     gates.open()
     assert cluster.finish(id) == simulated(covey, "--clients", 2)
+    noises = gates.noises()
+    assert [(len(tries), len(set(tries))) for tries in noises] == [(1, 1)] * 2 + [(2, 1)] * 2 + [(1, 1)] * 2
+    assert len({number for tries in noises for number in tries[0].split()}) == 12
 
 
+@pytest.mark.services
 def test_a_round_goes_on_without_a_silent_node_but_waits_for_a_slow_one_or_one_it_needs(cluster, gates):
-    cluster.start_server().start_nodes(3)
+    assert DEFAULT_TIMEOUTS.come_back == 15  # which the failure below names, whatever the timeouts are
+    cluster.start_server(timeouts=SHORT_TIMEOUTS).start_nodes(3)
     gates.hold(2, 0, 2)
     can_spare = cluster.submit(APP, "--clients", 3, *gates.flags)
     gates.reached(2, 2)
@@ -107,7 +118,7 @@ def test_a_round_goes_on_without_a_silent_node_but_waits_for_a_slow_one_or_one_i
     wait_until(lambda: "round 1/" in cluster.job_log(needs_all))
     cluster.nodes["n2"].send_signal(signal.SIGSTOP)
     wait_until(lambda: "waits for n2, to have the 3 it needs" in cluster.job_log(needs_all), 60)
-    assert cluster.online() == {"n0", "n1"}  # though n0 has been in one task all this time
+    wait_until(lambda: cluster.online() == {"n0", "n1"}, 3)  # though n0 has been in one task all this time
     gates.open()
     silent = {"2": "fell silent, and did not come back within 15 s"}
     assert failures(cluster, can_spare) == [{}, silent, silent]
@@ -118,8 +129,9 @@ def test_a_round_goes_on_without_a_silent_node_but_waits_for_a_slow_one_or_one_i
     assert "left out" not in cluster.job_log(needs_all)
 
 
+@pytest.mark.services
 def test_a_node_that_was_frozen_finishes_its_task(cluster, gates):
-    cluster.start_server().start_nodes(1)
+    cluster.start_server(timeouts=SHORT_TIMEOUTS).start_nodes(1)
     gates.hold(1, 0)
     id = cluster.submit(APP, "--clients", 1, *gates.flags)
     gates.reached(1, 0)
@@ -132,8 +144,9 @@ def test_a_node_that_was_frozen_finishes_its_task(cluster, gates):
     assert (failures(cluster, id), gates.tries(1, 0)) == ([{}] * 3, 1)
 
 
+@pytest.mark.services
 def test_a_hung_task_passes_the_deadline_which_does_not_run_while_the_coordinator_is_frozen(cluster, gates):
-    cluster.start_server().start_nodes(2)
+    cluster.start_server(timeouts={"poll": 0.5, "come_back": 10}).start_nodes(2)
     gates.hold(1, 1)
     gates.hold(2, 1)
     id = cluster.submit(APP, "--clients", 2, "--set", "deadline=10", *gates.flags)
@@ -141,7 +154,7 @@ def test_a_hung_task_passes_the_deadline_which_does_not_run_while_the_coordinato
     (worker,) = running(cluster.nodes["n1"], "worker")
     cluster.server.send_signal(signal.SIGSTOP)
     wait_until(lambda: "trying again" in cluster.log("n0"))
-    time.sleep(8)  # with the wait above, longer than both the deadline and the time that a silent node has
+    time.sleep(4)  # with the wait above, longer than both the deadline and the time that a silent node has
     cluster.server.send_signal(signal.SIGCONT)
     cluster.await_nodes()
     (gates.folder / "hold-1-1").unlink()
@@ -150,6 +163,7 @@ def test_a_hung_task_passes_the_deadline_which_does_not_run_while_the_coordinato
     wait_until(lambda: not living([worker]), 10)
 
 
+@pytest.mark.services
 def test_transfers_that_are_cut_go_on_where_they_stopped(covey, cluster):
     cluster.start_server("--tls")
     relay, megabytes = Relay(cluster.port), 160
@@ -162,11 +176,12 @@ def test_transfers_that_are_cut_go_on_where_they_stopped(covey, cluster):
     relay.close()
 
 
+@pytest.mark.services
 def test_a_node_never_downloads_a_blob_that_it_holds(covey, cluster):
     cluster.start_server()
     relay = Relay(cluster.port)
     cluster.start_node("n0", url=f"http://127.0.0.1:{relay.port}")
-    covey.write("app/bulk.txt", "x" * 1_000_000)
+    covey.write("app/bulk.py", "#" * 1_000_000)
     covey.write(
         "app/app.py",
         """
@@ -191,6 +206,7 @@ def test_a_node_never_downloads_a_blob_that_it_holds(covey, cluster):
 
 
 @pytest.mark.parametrize("whose", ["coordinator", "n0"])
+@pytest.mark.services
 def test_a_full_disk_is_named_and_the_job_goes_on_afterwards(covey, cluster, gates, whose):
     small = covey.folder / whose
     small.mkdir()

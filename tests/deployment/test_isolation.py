@@ -6,13 +6,13 @@ import subprocess
 import pytest
 
 from covey.core.errors import CoveyError
-from covey.protocol.link import Link, Rejected
+from covey.protocol.client.link import Link, Rejected
 from tests.cluster import running
 from tests.processes import wait_until
 
 APP = """
 {header}
-import os, signal, sys
+import os, signal, sys, time
 from covey.federated import App, Collect, Result
 app = App()
 
@@ -38,29 +38,42 @@ def metrics(cluster, app, *flags):
 
 
 def test_a_task_gets_the_owners_config_and_none_of_the_nodes_secrets(covey, cluster):
-    cluster.start_server().start_node("south", "--config", "data=s.csv", "--config", "batch=8")
+    covey.forks = False
+    owners = {"HF_TOKEN": "kept-back", "STUDY": "passed-on", "NCCL_IB_HCA": "of-the-machine"}
+    config = ("--config", "data=s.csv", "--config", "batch=8")
+    for folder in ("coordinator", "south"):  # which then have another use, and stay open
+        covey.write(f"{folder}/notes.txt", "")
+    cluster.start_server().start_node("south", *config, "--pass-env=STUDY", env=owners)
     cluster.start_node("north")
     covey.write("app/.env", "KEY=1")
+    covey.write("app/north.csv", "id,age\n1,54")
+    covey.write("app/labels.txt", "cat")
     task = """started_with, files = repr([os.environ, sys.orig_argv]), os.listdir(os.path.dirname(__file__))
     return Result([client.name, client.config, os.getpid(), started_with, files])"""
     covey.write("sites.toml", "[south]\n[north]")
-    first, second = metrics(cluster, write_app(covey, task), "--sites", "sites.toml", "--set", "rounds=2")
+    flags = ("--set", "rounds=2", "--include", "labels.txt")
+    first, second = metrics(cluster, write_app(covey, task), "--sites", "sites.toml", *flags)
     north, south = first["values"]
     assert (north[:2], south[:2]) == (["north", {}], ["south", {"data": "s.csv", "batch": 8}])
     assert south[2] == second["values"][1][2] != cluster.nodes["south"].pid
     assert "covey_" not in south[3]
-    assert south[4] == ["app.py"]
-    assert (covey.folder / "south/node.json").stat().st_mode & 0o077 == 0
+    assert [name for name in owners if name in south[3]] == ["STUDY", "NCCL_IB_HCA"]
+    assert sorted(south[4]) == ["app.py", "labels.txt"]
+    inside = [*cluster.home.iterdir(), *(covey.folder / "south").iterdir()]
+    assert {path.name for path in inside if path.stat().st_mode & 0o077} <= {"notes.txt", "address"}
+    usual = (covey.folder / "south/notes.txt").stat().st_mode
+    assert {path.stat().st_mode for path in covey.folder.glob("runs/*/*.*")} == {usual}
 
 
 @pytest.mark.services
 def test_messages_and_logs_stay_on_a_node_unless_its_owner_shares_them(covey, cluster):
-    cluster.start_server().start_node("closed")
+    cluster.start_server().start_node("closed", env={"STUDY": "a"})
     cluster.start_node("open", "--share-logs")
-    app = write_app(covey, "print('row', client.name); raise KeyError('patient-' + client.name)")
+    app = write_app(covey, "print('row', client.name); raise KeyError('patient-' + client.name + ' STUDY')")
     stderr = cluster.await_nodes()("run", app, "--clients", 2, status=1).stderr
     assert "Client 0 (closed) raised KeyError" in stderr
     assert ", in look" in stderr
+    assert "keeps its STUDY from jobs, unless its owner gives --pass-env STUDY" in stderr
     assert "[open] row open" in stderr
     assert "patient-open" in stderr
     everything = b"".join(path.read_bytes() for path in cluster.home.rglob("*") if path.is_file())
@@ -117,12 +130,12 @@ def test_the_owner_can_run_the_workers_where_the_nodes_folder_cannot_be_seen(cov
     hidden = ("unshare", "-rm", "sh", "-c", 'mount -t tmpfs none n0 && exec "$@"', "-")
 
     def start_worker(name):
-        args = ("worker", "--dir", name, "--socket", "api/socket")
-        return cluster._start(name, *args, env={"COVEY_TOKEN": token}, prefix=hidden)
+        args = ("worker", "--dir", name, "--task-socket", "api/socket", "--pass-env=STUDY")
+        return cluster._start(name, *args, env={"COVEY_TOKEN": token, "STUDY": "a", "OTHER": "b"}, prefix=hidden)
 
     task = """n = client.state["n"] = client.state.get("n", 0) + 1
-    while n == 2 and not os.path.exists("go"): open("held", "w").close()
-    return Result([n, os.listdir("n0")])"""
+    while n == 2 and not os.path.exists("go"): open("held", "w").close(); time.sleep(0.01)
+    return Result([n, os.listdir("n0"), os.getenv("STUDY"), os.getenv("OTHER")])"""
     id = cluster.submit(write_app(covey, task), "--clients", 1, "--set", "rounds=3")
     worker = start_worker("first")
     wait_until((covey.folder / "held").exists)
@@ -137,7 +150,7 @@ def test_the_owner_can_run_the_workers_where_the_nodes_folder_cannot_be_seen(cov
     cluster("wait", id)
     cluster("pull", id, "--out", "out")
     assert [json.loads(line)["values"] for line in (covey.folder / "out/metrics.jsonl").open()] == [
-        [[n, []]] for n in (1, 2, 3)
+        [[n, [], "a", None]] for n in (1, 2, 3)
     ]
 
 

@@ -6,24 +6,25 @@ from datetime import UTC, datetime, timedelta
 import psutil
 import pytest
 
-from covey.coordinator import resuming
-from covey.coordinator.home import Home
+from covey.coordinator.federated import resuming
+from covey.coordinator.home import CoordinatorFolder
 from covey.coordinator.store.database import Conflict
-from covey.core import files
+from covey.core.storage import files
 from covey.federated.privacy import accounting
-from covey.protocol.messages import Job
+from covey.protocol.messages import JobInfo
 from covey.protocol.submission import Submission
 from tests.cluster import outputs
-from tests.federated.test_ending import APP, assert_stopped_after, last_weight, trouble  # noqa: F401
-from tests.federated.test_report import contents
+from tests.federated.lifecycle.test_ending import APP, assert_stopped_after, last_weight, trouble  # noqa: F401
+from tests.federated.lifecycle.test_report import contents
 from tests.processes import wait_until, with_words
 
+PASSING = "--pass-env=TROUBLE"
 RUN = ("run", APP, "--clients", 3)
 
 
 @pytest.fixture
 def cluster(cluster, trouble):  # noqa: F811
-    cluster.start_server().start_nodes(3)
+    cluster.start_server(PASSING).start_nodes(3, PASSING)
     cluster.trouble = trouble
     return cluster
 
@@ -38,7 +39,6 @@ def hold(cluster, round, *flags):
     return id
 
 
-@pytest.mark.services
 def test_a_cancelled_job_yields_its_model_and_is_resumed_to_the_same_bytes(covey, cluster):
     flags, out = ("--set", "bad=2,5"), covey.folder / "out"
     covey(*RUN, *flags, "--workers", 0, "--out", "whole")
@@ -49,6 +49,7 @@ def test_a_cancelled_job_yields_its_model_and_is_resumed_to_the_same_bytes(covey
     cluster("pull", first, "--out", "out")
     assert_stopped_after(out, 2, "cancelled")
     assert cluster("show", first).stdout.splitlines()[-1].split()[:2] == ["n2", "1"]
+    assert cluster.job(first)["left_out"] == [{"name": "n2", "times": 1, "reason": "sent NaN in 'w'"}]
 
     before = {path: path.read_bytes() for path in out.iterdir()}
     refusal = cluster(*RUN, *flags, "--set", "scale=0.5", "--out", "out", "--resume", status=2).stderr
@@ -56,7 +57,7 @@ def test_a_cancelled_job_yields_its_model_and_is_resumed_to_the_same_bytes(covey
     assert {path: path.read_bytes() for path in out.iterdir()} == before
 
     cluster.kill(cluster.nodes["n0"])
-    cluster.start_node("n0")
+    cluster.start_node("n0", PASSING)
     cluster.trouble.write_text("5 raise")
     assert "a slip" in cluster(*RUN, *flags, "--out", "out", "--resume", status=1).stderr.splitlines()[-1]
     assert_stopped_after(out, 4, "failed")
@@ -94,10 +95,10 @@ def test_a_private_job_that_is_cancelled_as_the_coordinator_dies_has_one_ledger(
     first = hold(cluster, 3, *flags)
     with files.waiting_for_lock(cluster.home / "jobs" / first / "run" / "journal"):  # which holds up the ending
         cancel = covey.start("cancel", first, env=cluster.env)
-        wait_until(lambda: with_words("federated.ending import", psutil.Process(cluster.server.pid).children(True)), 60)
+        wait_until(lambda: with_words("lifecycle.ending import", psutil.Process(cluster.server.pid).children(True)), 60)
         assert cluster.job(first)["state"] == "running"
         cluster.kill(cluster.server)
-    cluster.start_server()
+    cluster.start_server(PASSING)
     assert cancel.wait(60) in (0, 1)
     cluster("wait", first, status=1)
     cluster("pull", first, "--out", "out")
@@ -118,10 +119,11 @@ def test_a_job_that_fails_in_round_1_leaves_its_report_and_no_obstacle(covey, cl
     assert contents(covey.folder / "out")["state"] == "succeeded"
 
     # A node keeps the state of that run, and deletes that of one which the coordinator cannot resume.
-    (expired := covey.folder / "n0" / "jobs" / "0123456789" / "states").mkdir(parents=True)
+    expired = covey.folder / "n0" / "jobs" / "0123456789" / "states"
+    expired.mkdir(parents=True)
     (expired / "1-1-a").touch()
     cluster.kill(cluster.nodes["n0"])
-    cluster.start_node("n0")
+    cluster.start_node("n0", PASSING)
     wait_until(lambda: not expired.exists(), 60)
     assert list(covey.folder.glob("n0/jobs/*/states/*"))
 
@@ -137,10 +139,10 @@ def test_a_job_that_fails_in_round_1_leaves_its_report_and_no_obstacle(covey, cl
     ],
 )
 def test_what_cannot_be_resumed_is_refused_by_name(tmp_path, was, now, refusal):
-    spec, home = {"kind": "federated", "bundle": {"digest": "0" * 64}, "clients": 2}, Home(tmp_path)
+    spec, home = {"kind": "federated", "bundle": {"digest": "0" * 64}, "clients": 2}, CoordinatorFolder(tmp_path)
     times = dict.fromkeys(("submitted", "started", "ended"), datetime.now(UTC))
     facts = {"id": "1a", "name": "app", "kind": "federated", "state": "cancelled", "reason": None, "submitter": "me"}
-    last = Job(**facts | times | {"attempts": 1, "nodes": ["b", "a"], "spec": spec} | was)
+    last = JobInfo(**facts | times | {"attempts": 1, "nodes": ["b", "a"], "spec": spec} | was)
     (home.job("1a").run / "journal").mkdir(parents=True)
     submission = Submission(name="app", spec=spec | now, resume={})
     if refusal:

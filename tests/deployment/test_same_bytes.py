@@ -11,9 +11,26 @@ from tests.deployment import faulty_app
 from tests.federated import stateful_app
 from tests.processes import living
 
+NOISY = """
+import sys
+import numpy as np
+from covey.federated import App, Result
+app = App()
+sys.modules.setdefault("xgboost", sys)  # a simulation seeds once a framework is there, and this one loads at once
+
+@app.task
+def draw(client):
+    return Result({"noise": np.random.normal(size=3)})
+
+@app.server
+def main(run):
+    return run.gather(draw.bind()).value
+"""
+
 
 @pytest.mark.parametrize("tls", [[], pytest.param(["--tls"], marks=pytest.mark.services)], ids=["http", "https"])
 def test_four_nodes_give_the_bytes_of_a_simulation(covey, cluster, tls):
+    covey.forks = bool(tls)  # once, the processes share nothing, not even the seed of their hashes
     cluster.start_server(*tls).start_nodes(4)
     assert cluster.url.startswith("https" if tls else "http:")
     apps = {"small": stateful_app.__file__, "blobs": faulty_app.__file__}
@@ -68,11 +85,16 @@ def test_a_run_on_postgresql_outlasts_the_databases_crash(covey, cluster, postgr
 
 @pytest.mark.services
 def test_up_runs_the_demo_and_leaves_no_process(covey):
-    up = covey.start("up", "--dir", "cluster", "--nodes", 2, "--port", 0)
+    covey.forks = False
+    up = covey.start("up", "--dir", "cluster", "--nodes", 2, "--port", 0, "--public-seeding")
     shell = ("sh", "-c", f'{up.stdout.readline()}\nexec "$@"', "-")
     covey("new", "digits")
     covey("run", "digits", "--clients", 2, "--out", "out", prefix=shell)
     assert json.loads((covey.folder / "out/metrics.jsonl").read_text().splitlines()[-1])["accuracy"] > 0.93
+    covey.write("noisy.py", NOISY)
+    covey("run", "noisy.py", "--clients", 2, "--out", "there", prefix=shell)
+    covey("run", "noisy.py", "--clients", 2, "--out", "here", "--workers", 0)
+    assert outputs(covey.folder / "there") == outputs(covey.folder / "here")
     nodes = json.loads(covey("nodes", "--json", prefix=shell).stdout)
     assert [(node["name"], len(node["accept"])) for node in nodes] == [("node-0", 3), ("node-1", 3)]
     everything = psutil.Process(up.pid).children(recursive=True)

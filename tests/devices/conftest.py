@@ -1,8 +1,10 @@
 import json
+from contextlib import closing
 
 import pytest
 
 from covey.node import identity
+from covey.node.device.diary import Diary
 from tests.devices import fleet_app, traces
 from tests.processes import wait_until
 
@@ -27,22 +29,30 @@ class Fleet:
             self.cluster.start_node(name, "--device", *flags, **options)
         return self
 
+    def start_for(self, names, **settings):
+        """Submit a job, and then start its devices. One that came first would be told to stay away for seconds."""
+        job = self.reached(self.enrol(*names).submit(len(names), **settings))
+        self.start(*names)
+        return job
+
     def once(self, name, *flags, url=None, **options):
-        """Make one pass, and return it."""
+        """Make one pass, and return it. The device then forgets its retry window, so that the next need not wait."""
         self.cluster.covey(
             "node", "--dir", name, "--device", "--once", "--server", url or self.cluster.url, *flags, **options
         )
+        with closing(Diary(self.folder / name / "device.db")) as diary:
+            diary.note("window", None)
         return self.passes(name)[-1]
 
     def passes(self, name):
         return traces.passes(self.folder / name)
 
-    def submit(self, clients, **settings):
+    def submit(self, clients, *flags, **settings):
         if not isinstance(clients, int):
             self.cluster.covey.write("sites.toml", "".join(f"[{name}]\n" for name in clients))
         pairs = (f"--set={name}={json.dumps(value)}" for name, value in settings.items())
         who = ("--clients", clients) if isinstance(clients, int) else ("--sites", "sites.toml")
-        return self.cluster.submit(fleet_app.__file__, *who, *pairs)
+        return self.cluster.submit(fleet_app.__file__, *who, *pairs, *flags)
 
     def funnels(self, job):
         return self.cluster.api("GET", f"/v1/jobs/{job}/funnels")
@@ -62,11 +72,13 @@ class Fleet:
 
 @pytest.fixture
 def fleet(cluster):
-    yield (fleet := Fleet(cluster))
+    fleet = Fleet(cluster)
+    yield fleet
     fleet.check_order()
 
 
 @pytest.fixture
 def lasting_fleet(lasting_cluster):
-    yield (fleet := Fleet(lasting_cluster))
+    fleet = Fleet(lasting_cluster)
+    yield fleet
     fleet.check_order()

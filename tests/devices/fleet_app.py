@@ -7,25 +7,25 @@ from pathlib import Path
 import numpy as np
 
 from covey import federated as fed
-from covey.federated.vetting import StopRun
+from covey.federated.transforms.validation import StopRun
 
 app = fed.App()
 TRUTH = np.array([1.0, -2.0, 3.0])
-SECRET = "the-owners-secret"
+PRIVATE_WORDS = "the-owners-secret"
 
 
 def misbehave(client, where):
     match client.config.get(where):
         case "framework":
-            raise RuntimeError(SECRET)
+            raise RuntimeError(PRIVATE_WORDS)
         case "io":
-            Path(f"/no/{SECRET}").read_text()
+            Path(f"/no/{PRIVATE_WORDS}").read_text()
         case "argument":
-            float(SECRET)
+            float(PRIVATE_WORDS)
         case "selector":
-            client.examples(SECRET)
+            client.examples(PRIVATE_WORDS)
         case "stop":
-            raise StopRun(SECRET)
+            raise StopRun(PRIVATE_WORDS)
         case "pause":
             Path(client.name, "paused").touch()
             time.sleep(600)
@@ -48,7 +48,7 @@ def train(client, model):
     error = x @ model["w"] - x @ TRUTH
     model["w"] -= 0.5 * x.T @ error / len(x)
     if client.config.get("fault") == "key":
-        return fed.Result({SECRET: float("nan")})
+        return fed.Result({PRIVATE_WORDS: float("nan")})
     examples = len(client.examples("notes")) if client.config.get("reads") else 0
     return fed.Result(model, len(x), {"loss": np.mean(error**2), "calls": client.state["calls"], "examples": examples})
 
@@ -58,7 +58,18 @@ def initial(padding):
 
 
 @app.server
-def main(run, rounds=1, options="{}", eligible="", screened=False, stream=0, private=False, local="", padding=20_000):
+def main(
+    run,
+    rounds=1,
+    options="{}",
+    eligible="",
+    screened=False,
+    stream=0,
+    private=False,
+    local="",
+    padding=20_000,
+    start="",
+):
     options = json.loads(options)
     if eligible or screened:
         options["eligible"] = fed.Eligibility(**json.loads(eligible or "{}"), task=suits if screened else None)

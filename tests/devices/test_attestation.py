@@ -5,13 +5,13 @@ from contextlib import ExitStack
 
 import pytest
 
-from covey.node.device.tpm import Tpm, TpmError
-from covey.protocol.devices import Application, signed_for_record
-from covey.protocol.link import Link, Rejected
+from covey.node.attestation.tpm import Tpm, TpmError
+from covey.protocol.client.link import Link, Rejected
+from covey.protocol.devices.messages import SeatRequest, signed_for_record
 from tests.devices import tpm, traces
-from tests.devices.hand import Hand
+from tests.devices.manual_device import ManualDevice
 
-ASSIGNMENTS, APPLICATION = "/v1/device/assignments", Application(opening="none")
+ASSIGNMENTS, APPLICATION = "/v1/device/assignments", SeatRequest(opening="none")
 ZEROS = "0" * 64
 
 
@@ -38,17 +38,20 @@ def forbidden(hand, record):
 
 
 def test_a_challenge_is_good_once_and_for_the_enrolled_key_alone(lasting_cluster):
-    one, other = Hand(lasting_cluster, "one"), Hand(lasting_cluster, "other")
-    assert "not signed by the key" in forbidden(one, record(other, nonce := challenge(one)))
+    one, other = ManualDevice(lasting_cluster, "one"), ManualDevice(lasting_cluster, "other")
+    nonce = challenge(one)
+    assert "not signed by the key" in forbidden(one, record(other, nonce))
     assert "no open challenge" in forbidden(one, record(one, nonce))
     assert "no open challenge" in forbidden(other, record(other, challenge(one)))
-    assert one.link.call("POST", "/v1/device/attestations", good := record(one, challenge(one)))["token"]
+    good = record(one, challenge(one))
+    assert one.link.call("POST", "/v1/device/attestations", good)["token"]
     assert "no open challenge" in forbidden(one, good)
 
 
 def test_a_token_is_bound_to_its_key_and_its_request_and_expires(cluster):
     owner, thief = (
-        Hand(cluster.start_server("--attestation-lifetime=3s") if name == "o" else cluster, name) for name in "ot"
+        ManualDevice(cluster.start_server("--attestation-lifetime=3s") if name == "o" else cluster, name)
+        for name in "ot"
     )
     owner.apply({"opening": "none"})
     granted, sign = time.monotonic(), owner.prover._sign
@@ -57,7 +60,7 @@ def test_a_token_is_bound_to_its_key_and_its_request_and_expires(cluster):
     for link in (thief.link, Link(cluster.url, owner.link.token)):  # with its own credential, and with the owner's
         assert refusal(link, ASSIGNMENTS, APPLICATION, thief.prover._sign).status == 401
     overheard = sign(ASSIGNMENTS, APPLICATION.model_dump_json().encode())
-    assert refusal(owner.link, ASSIGNMENTS, Application(opening="other"), lambda *_: overheard).status == 401
+    assert refusal(owner.link, ASSIGNMENTS, SeatRequest(opening="other"), lambda *_: overheard).status == 401
     time.sleep(granted + 3.1 - time.monotonic())
     assert refusal(owner.link, ASSIGNMENTS, APPLICATION, sign).challenge
 
@@ -103,14 +106,15 @@ def test_a_good_tpm_gets_in_and_a_wrong_pcr_an_unknown_root_and_a_second_name_do
 def test_forged_evidence_and_a_stolen_token_do_not_get_in(cluster, chips, monkeypatch):
     root, chips = chips
     cluster.start_server("--require-attestation=tpm", f"--tpm-root={root}/issuercert.pem", f"--tpm-pcr=7={ZEROS}")
-    hand, thief = Hand(cluster, "hand"), Hand(cluster, "thief")
+    hand, thief = ManualDevice(cluster, "hand"), ManualDevice(cluster, "thief")
 
     def evidence(chip, nonce, pcrs=(7,)):
         monkeypatch.setenv("TPM2TOOLS_TCTI", chips[chip]["TPM2TOOLS_TCTI"])
         return session.evidence(hashlib.sha256(bytes.fromhex(nonce + hand.key.public)).digest(), pcrs)
 
     def forged(chip, change=lambda told: {}, **options):
-        told = evidence(chip, nonce := challenge(hand), **options)
+        nonce = challenge(hand)
+        told = evidence(chip, nonce, **options)
         return record(hand, nonce, tpm=told | change(told))
 
     def unrestricted(told):

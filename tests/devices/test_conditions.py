@@ -13,10 +13,10 @@ from jeepney.io.blocking import open_dbus_connection
 
 from covey.core.errors import UsageError
 from covey.node.device.conditions import Conditions, Hours
-from covey.node.device.device import Schedule
+from covey.node.device.device import CheckInSchedule
 from covey.node.device.diary import Diary
 from covey.node.device.trace import file_unfinished
-from covey.protocol.devices import Retry
+from covey.protocol.devices.messages import Retry
 from covey.protocol.states import Requirement
 from tests.devices import traces
 
@@ -71,13 +71,13 @@ def test_a_kill_interrupts_only_a_phase_that_has_not_ended(tmp_path, reached, ad
 
 def test_a_device_keeps_to_its_window_across_a_restart_and_an_outage(tmp_path):
     diary = Diary(tmp_path / "device.db")
-    Schedule(diary).follow(Retry(after=500, spread=600))
-    schedule = Schedule(diary)
+    CheckInSchedule(diary).follow(Retry(after=500, spread=600))
+    schedule = CheckInSchedule(diary)
     assert 490 < schedule.wait <= 500
     waits = [schedule.follow(None) or schedule.wait for _ in range(100)]
     assert 300 <= min(waits) < 400 < 800 < max(waits) <= 900
     schedule.follow(Retry(after=0, spread=600))  # as if the whole fleet had been off
-    assert max(Schedule(diary).wait for _ in range(100)) > 400
+    assert max(CheckInSchedule(diary).wait for _ in range(100)) > 400
 
 
 @pytest.mark.services

@@ -7,7 +7,7 @@ import pytest
 
 from covey.protocol.phases import OUTCOMES
 from tests.devices import fleet_app, traces
-from tests.devices.meddler import Meddler
+from tests.devices.faulty_proxy import FaultyProxy
 
 pytestmark = pytest.mark.services
 
@@ -84,7 +84,7 @@ def test_outcome(lasting_fleet, case):
     fleet, cluster, name = lasting_fleet, lasting_fleet.cluster, f"d{CASES.index(case)}"
     job, folder = fleet.reached(fleet.enrol(name).submit([name], screened=case.screened)), fleet.folder / name
 
-    def meddle(path):
+    def choose_fault(path):
         if case.at not in path:
             return None
         if case.by == "pause":
@@ -96,8 +96,8 @@ def test_outcome(lasting_fleet, case):
 
     if case.by == "block":
         (folder / "cache").touch()
-    with Meddler(cluster.port, meddle) as meddler:
-        trace = fleet.once(name, *case.flags.split(), url=meddler.url, status=2 * (case.by == "block"))
+    with FaultyProxy(cluster.port, choose_fault) as proxy:
+        trace = fleet.once(name, *case.flags.split(), url=proxy.url, status=2 * (case.by == "block"))
         events = traces.spelled(trace)
         assert set(case.expected.split()) <= set(events), events
         if case.by != "pause" and not case.again:  # the pass itself is sent with the next check-in
@@ -105,11 +105,11 @@ def test_outcome(lasting_fleet, case):
             if case.by == "block":
                 (folder / "cache").unlink()
             cluster.api("POST", f"/v1/jobs/{job}/cancel")
-            meddler.meddle = lambda path: None
-            fleet.once(name, url=meddler.url)
+            proxy.choose_fault = lambda path: None
+            fleet.once(name, url=proxy.url)
             told = cluster.api("GET", f"/v1/jobs/{job}/devices/{name}")["passes"]
             assert events in map(traces.spelled, told)
-    assert not any(fleet_app.SECRET.encode() in body for *_, body in meddler.sent)
+    assert not any(fleet_app.PRIVATE_WORDS.encode() in body for *_, body in proxy.sent)
     if case.again:
         (folder / "paused").unlink(missing_ok=True)
         assert set(case.again.split()) <= set(traces.spelled(fleet.once(name)))

@@ -14,7 +14,7 @@ from safetensors.numpy import load
 
 from covey.federated.privacy import accounting
 from tests.devices import fleet_app, traces
-from tests.devices.meddler import Meddler
+from tests.devices.faulty_proxy import FaultyProxy
 from tests.processes import living, wait_until
 
 services = pytest.mark.services
@@ -59,20 +59,19 @@ def test_secure_aggregation_holds_a_single_pass_to_its_last_stage(cluster, fleet
 
 @services
 def test_a_secure_run_learns_with_over_selection_and_survives_a_device_that_goes_between_stages(cluster, fleet):
-    fleet.cluster.start_server()
-    fleet.start("a", "b", "c", "d")
-    job = fleet.submit(4, rounds=6, options={"secure": True, "clients": 3, "min_clients": 2})
+    fleet.cluster.start_server(timeouts={"come_back": 8})
+    job = fleet.start_for("abcd", rounds=6, options={"secure": True, "clients": 3, "min_clients": 2})
     learned(cluster, job, 0.2)
     for name in "cd":
         cluster.kill(cluster.nodes[name])
     reports = []
 
-    def meddle(path):
+    def choose_fault(path):
         reports.extend([path] * path.endswith("/report"))
         return "cut" if len(set(reports)) > 2 else None  # from its masked update on
 
-    with Meddler(cluster.port, meddle) as meddler:
-        fleet.start("c", url=meddler.url)
+    with FaultyProxy(cluster.port, choose_fault) as proxy:
+        fleet.start("c", url=proxy.url)
         (line,) = fleet.lines(fleet.submit(["a", "b", "c"], options={"secure": True, "min_clients": 2}))
     assert line["clients"] == ["a", "b"]
 
@@ -80,8 +79,7 @@ def test_a_secure_run_learns_with_over_selection_and_survives_a_device_that_goes
 @services
 def test_fedbuff_learns_and_keeps_its_clients_apart(cluster, fleet):
     fleet.cluster.start_server()
-    fleet.start("a", "b", "c", "d")
-    job = fleet.submit(4, rounds=16, stream=3, options={"clients": 2}, eligible={"min_separation": 2})
+    job = fleet.start_for("abcd", rounds=16, stream=3, options={"clients": 2}, eligible={"min_separation": 2})
     fleet.reached(job, 5)
     cluster.kill(cluster.server)
     cluster.start_server()
@@ -96,8 +94,7 @@ def test_fedbuff_learns_and_keeps_its_clients_apart(cluster, fleet):
 @services
 def test_the_accountant_counts_the_cap_and_starving_limits_are_refused(cluster, fleet):
     fleet.cluster.start_server()
-    fleet.start("a", "b", "c", "d")
-    job = fleet.submit(4, rounds=4, private=True, options={"clients": 1}, eligible={"max_participations": 1})
+    job = fleet.start_for("abcd", rounds=4, private=True, options={"clients": 1}, eligible={"max_participations": 1})
     once = accounting.epsilon([accounting.Cost(1.0, 1, None)], 1e-5)
     assert [line["epsilon"] for line in fleet.lines(job)] == [pytest.approx(once)] * 4
     assert [cluster.json("events", job, "--device", name)["contributions"] for name in "abcd"] == [1] * 4
@@ -112,8 +109,8 @@ def test_neither_a_lost_answer_nor_a_wiped_history_buys_a_contribution(cluster, 
     fleet.cluster.start_server()
     fleet.enrol("a", "b")
     job = fleet.reached(fleet.submit(2, rounds=2, padding=0, options={"clients": 1}, eligible={"min_separation": 2}))
-    with Meddler(cluster.port, lambda path: "lose" if path.endswith("/report") else None) as meddler:
-        assert traces.spelled(fleet.once("a", url=meddler.url))[-1] == "result_upload:io_error"
+    with FaultyProxy(cluster.port, lambda path: "lose" if path.endswith("/report") else None) as proxy:
+        assert traces.spelled(fleet.once("a", url=proxy.url))[-1] == "result_upload:io_error"
     assert traces.rows(fleet.folder / "a", "SELECT job, turn FROM contributions") == [(job, 1)]
     fleet.reached(job, 2)
     assert traces.spelled(fleet.once("a"))[-1] == "round:completed"

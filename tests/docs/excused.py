@@ -6,12 +6,10 @@ The real command line still has to accept each `covey` command in them.
 _DIAGRAM = "a diagram"
 _OUTLINE = "a message's outline; tests/devices/test_training.py speaks the protocol from Node.js"
 _SYSTEMD = "needs systemd"
-_GPUS = "asks for GPUs; tests/elastic/test_nodes.py launches on nodes, and tests/elastic/test_scripts.py on one machine"
+_GPUS = "asks for GPUs; in tests/elastic, test_nodes.py launches on nodes, and test_scripts.py on one machine"
 
 EXCUSED = [
-    ("architecture.md", "leader ──>", _DIAGRAM),
     ("architecture.md", "warm parent", _DIAGRAM),
-    ("architecture.md", "guard ── keeper", _DIAGRAM),
     ("commands.md", "covey doctor", "a made-up coordinator; tests/cli/test_doctor.py checks a real one"),
     ("deploy.md", "useradd", "changes the machine, as root"),
     ("deploy.md", "enable --now covey-server", _SYSTEMD),
@@ -43,7 +41,8 @@ EXCUSED = [
     ("security.md", "ssh-keygen", "on several machines; tests/deployment/test_isolation.py signs and trusts on one"),
     ("security.md", "--task-socket", "needs two users; tests/deployment/test_isolation.py hides the folder instead"),
     ("start.md", "pip install .", "tests/test_install.py installs a wheel and a git URL, and .ci/run the folder"),
-    ("torchrun.md", "torchrun --nproc", "tests/elastic/test_scripts.py launches a plain torchrun script"),
-    ("torchrun.md", "--nnodes", _GPUS),
-    ("tracking.md", "--mlflow", "a made-up server and job; tests/cli/test_tracking.py starts both"),
+    ("torchrun.md", "torchrun --nproc", "tests/elastic/training/test_scripts.py launches a plain torchrun script"),
+    ("torchrun.md", "--gpus 4", _GPUS),
+    ("torchrun.md", "--node-rank", "on several machines; tests/elastic/launcher/rendezvous/ runs both forms"),
+    ("tracking.md", "--mlflow", "a made-up server and job; tests/jobs/test_tracking.py starts both"),
 ]

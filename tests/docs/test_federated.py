@@ -135,12 +135,12 @@ def test_a_partition_deals_out_every_row(code):
 def test_the_statistics_are_those_of_all_rows(code, tmp_path):
     import pandas
 
-    ages = {"a": [10, 30], "b": [40, 70], "c": [50]}
+    ages = {"a": [10, 30] * 5, "b": [40, 70] * 5, "c": [50] * 5}
     for site, rows in ages.items():
         pandas.DataFrame({"age": rows, "weight": 70}).to_csv(tmp_path / site)
     sites = {site: {"data": str(tmp_path / site)} for site in ages}
     (line,) = page(code, pandas=pandas)["app"].run(clients=sites, workers=0).metrics
-    assert (line["summary"]["age"]["mean"], line["ages"]) == (40, [1, 3, 1])
+    assert (line["summary"]["age"]["mean"], line["ages"]) == (40, [5, 15, 5])
     assert line["median_age"] == pytest.approx(40, abs=0.01)
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from covey.cli.devices import print_funnels
 from covey.federated.sites import read_sites
+from covey.protocol.versions import PeerVersion, describe_mismatch
 from covey.runtimes import catalogue
 from tests.docs import shell
 from tests.docs.pages import ROOT, covers
@@ -100,3 +101,8 @@ def test_a_table_is_learnt_with_no_code(commands, covey):
     covey.write("patients.csv", "age,weight,outcome\n" + "".join(rows))
     shell.follow(covey, commands)
     assert accuracies(covey.folder / "runs/study-1")[-1] > 0.9
+
+
+@covers("deploy.md", text="upgrade Covey on")
+def test_a_version_mismatch_is_worded_so(text):
+    assert describe_mismatch(PeerVersion(1, "0.1.0"), PeerVersion(2, "0.1.0")) == text.strip()

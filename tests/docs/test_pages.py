@@ -13,7 +13,8 @@ from tests.docs.excused import EXCUSED
 from tests.docs.pages import COVERED, PAGES, ROOT, anchors, block, blocks, inline
 
 OTHER_PROGRAMS_FLAGS = {
-    "torchrun.md": {"--log-dir", "--redirects", "--tee"},
+    "jobs.md": {"--api-key"},
+    "torchrun.md": {"--trainer"},
     "scaling.md": {"--cpus-per-task", "--gpus-per-task", "--mem-per-cpu", "--time"},
     "vertex-sagemaker.md": {"--epochs", "--amp", "--opt"},
 }

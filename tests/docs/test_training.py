@@ -25,7 +25,9 @@ score = lambda path: path.with_suffix(".score").open("x").close()  # which fails
 """
 
 
-@covers("elastic.md", script="elastic.State(", commands="covey launch", files="OUT/", loading="load_file(")
+@covers(
+    "elastic.md", script="# restored, if it has been saved", commands="covey launch", files="OUT/", loading="load_file("
+)
 def test_the_elastic_script_learns_resumes_and_leaves_a_checkpoint_that_loads(script, commands, files, loading, covey):
     import safetensors.torch
     import torch
@@ -40,7 +42,7 @@ def test_the_elastic_script_learns_resumes_and_leaves_a_checkpoint_that_loads(sc
     assert net.weight[0].tolist() == pytest.approx(TRUTH, abs=1e-3)
 
 
-@covers("elastic.md", script="elastic.State(", accumulation="batch.split(", shards="elastic.shards(")
+@covers("elastic.md", script="# restored, if it has been saved", accumulation="batch.split(", shards="elastic.shards(")
 def test_accumulation_learns_and_shards_are_each_done_once(script, accumulation, shards, covey):
     first_loop = re.search(r"^for batch.*?\n\n", script, re.S | re.M)[0]
     covey.write("train.py", script.replace(first_loop, BEFORE_THE_LOOP + accumulation + shards))
@@ -50,6 +52,23 @@ def test_accumulation_learns_and_shards_are_each_done_once(script, accumulation,
     assert json.loads(done.stdout)[0] == pytest.approx(TRUTH, abs=0.05)
     assert done.stderr.count("evaluated") == 2 * 10
     assert len(list(covey.folder.glob("data/*.score"))) == 5
+
+
+@covers("elastic.md", values="losses=[]", epochs="for state.epoch in", resize="on_resize={")
+def test_plain_values_count_a_loss_and_epochs(values, epochs, resize):
+    import torch
+    from torch.utils.data import DataLoader, DistributedSampler
+
+    from covey import elastic
+
+    model = torch.nn.Linear(1, 1)
+    names = {"elastic": elastic, "model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    assert executed(values, loss=0.5, **names)["state"].best == 0.5
+    sampler, trained = DistributedSampler(range(4), 1, 0), []
+    names |= {"sampler": sampler, "loader": DataLoader([(0, 1)] * 4, 2, sampler=sampler), "evaluate": id}
+    state = executed(epochs, train=lambda *_: trained.append(sampler.epoch), **names)["state"]
+    assert (trained, state.step, state.epoch) == (sorted([*range(10)] * 2), 20, 9)
+    assert executed(resize, elastic=elastic)["state"].seen == 0
 
 
 @covers("elastic.md", signature="prefetch_factor=")

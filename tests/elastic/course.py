@@ -1,5 +1,6 @@
 """Running the trainee, and reading what it has done."""
 
+import json
 import textwrap
 from pathlib import Path
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 import psutil
 from safetensors.numpy import load_file
 
+from covey.elastic.launcher.timeouts import LAUNCHER_TIMEOUTS_VARIABLE
 from tests.processes import wait_until
 
 TRAINEE = Path(__file__).with_name("trainee.py")
@@ -49,6 +51,11 @@ TALLY = """
 """
 
 
+def launcher_timeouts(**seconds):
+    """The variable that changes fields of `LauncherTimeouts`, for a node or for `covey launch` on one machine."""
+    return {LAUNCHER_TIMEOUTS_VARIABLE: json.dumps(seconds)}
+
+
 class Step(NamedTuple):
     attempt: int
     rank: int
@@ -60,7 +67,7 @@ class Step(NamedTuple):
 class Course:
     def __init__(self, folder):
         self.folder = folder
-        folder.mkdir()
+        folder.mkdir(parents=True, exist_ok=True)
 
     def script(self, *flags, each_step=""):
         return [TRAINEE, self.folder, *flags, "--each-step", textwrap.dedent(each_step)]

@@ -34,8 +34,9 @@ def lead():
         state |= {"w": w.tolist(), "steps": state["steps"] + 1}
         saved.with_suffix(".tmp").write_text(json.dumps(state))
         saved.with_suffix(".tmp").replace(saved)
-        time.sleep(0.05)
-        if step == 30:
+        if step > 30:  # it is only waiting for the job's next size
+            time.sleep(0.05)
+        elif step == 30:
             print(f"trained with {state['worlds']}")
             if "".join(map(str, state["worlds"])).endswith(sys.argv[1]):
                 break

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from covey.core.supervisor import ProcessTree
+from covey.core.process.supervisor import ProcessTree
 from tests.processes import wait_until
 
 _CLONE_NEWNET = 0x40000000
@@ -69,10 +69,12 @@ def _name(process):
 
 def push(folder, image, layers, **config):
     """Make an image of tar files, with no builder."""
-    (blobs := folder / "oci/blobs/sha256").mkdir(parents=True, exist_ok=True)
+    blobs = folder / "oci/blobs/sha256"
+    blobs.mkdir(parents=True, exist_ok=True)
 
     def blob(kind, data):
-        (blobs / (digest := hashlib.sha256(data).hexdigest())).write_bytes(data)
+        digest = hashlib.sha256(data).hexdigest()
+        (blobs / digest).write_bytes(data)
         return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": f"sha256:{digest}", "size": len(data)}
 
     layers = [blob("layer.v1.tar", layer.read_bytes()) for layer in layers]

@@ -155,7 +155,8 @@ def _if_used(entry):
 def started(pause):
     needs(*_PROGRAMS, "/usr/lib/cni/bridge", "/bin/busybox")
     with tempfile.TemporaryDirectory(prefix="covey-") as name, _own_cgroups(Path(name).name) as enter:
-        kubernetes = Kubernetes(folder := Path(name))
+        folder = Path(name)
+        kubernetes = Kubernetes(folder)
         for part in ("var/lib", "var/log", "cni"):
             (folder / part).mkdir(parents=True)
         addresses = {"type": "host-local", "subnet": "10.78.0.0/24", "gateway": HOST}
@@ -179,9 +180,8 @@ def _own_cgroups(name):
     try:
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controller, path = line.split(":", 2)
-            groups.append(
-                group := Path("/sys/fs/cgroup", controller.removeprefix("name=") or "unified", path[1:], name)
-            )
+            group = Path("/sys/fs/cgroup", controller.removeprefix("name=") or "unified", path[1:], name)
+            groups.append(group)
             group.mkdir()
             for setting in ("cpuset.cpus", "cpuset.mems") * (controller == "cpuset"):
                 (group / setting).write_text((group.parent / setting).read_text())

@@ -2,7 +2,7 @@
 
 import subprocess
 import tempfile
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tests.engines.island import Daemons, eventually, needs
@@ -69,7 +69,9 @@ class Slurm:
 @contextmanager
 def started():
     needs("slurmctld", "slurmd", "sbatch", "munged")
-    with tempfile.TemporaryDirectory(prefix="covey-") as folder, closing((slurm := Slurm(Path(folder))).daemons):
+    with tempfile.TemporaryDirectory(prefix="covey-") as folder, ExitStack() as stack:
+        slurm = Slurm(Path(folder))
+        stack.callback(slurm.daemons.close)
         Path(folder).chmod(0o755)
         eventually(lambda: slurm("sinfo", "-h", "-p", "main", "-t", "idle", "-o", "%D", check=False) == "2", 30)
         yield slurm

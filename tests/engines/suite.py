@@ -11,6 +11,8 @@ import psutil
 import pytest
 
 from covey.jobs import ContainerJob, Job, JobFailed, ScriptJob
+from covey.protocol.runtimes import Build, Runtime
+from tests import containers
 from tests.cluster import Cluster
 from tests.conftest import Command
 from tests.engines.island import eventually, push
@@ -24,7 +26,7 @@ PAIR = """
     if os.environ["RANK"] == "0":
         heard = socket.create_server(("", address[1])).accept()[0].recv(100).decode()
         given = pathlib.Path(os.environ["SM_CHANNEL_DATA"], "word").read_text()
-        the_pilots = sorted(os.environ.keys() & {"COVEY_TICKET", "SLURM_NTASKS", "SLURM_PROCID"})
+        the_pilots = sorted(os.environ.keys() & {"COVEY_TICKET", "SLURM_NTASKS", "SLURM_PROCID", "OPERATORS_KEY"})
         told = [heard, given, sys.argv[1:], os.environ["KEY"], the_pilots]
         pathlib.Path(os.environ["AIP_MODEL_DIR"], "told").write_text(json.dumps(told))
         print("the key is", os.environ["KEY"])
@@ -54,6 +56,13 @@ ENTRY = """
     /busybox cat /opt/ml/input/data/data/word /opt/ml/checkpoints/saved >/opt/ml/model/told
     printf '%s|' "$@" "$KEY" >>/opt/ml/model/told
 """
+LENT = """
+    import os, subprocess, sys
+
+    source = "/opt/covey-runtime/source/covey"
+    print("compiled:", os.path.isdir(f"{source}/core/__pycache__"), "writable:", os.access(source, os.W_OK))
+    subprocess.run([sys.executable, "-I", "-c", "import covey.core.errors; print('from', covey.__file__)"], check=True)
+"""
 
 
 class Site:
@@ -63,13 +72,13 @@ class Site:
     server_flags = ()
 
     def __init__(self, folder, registry, env=None):
-        self.covey, self.registry, self.env = Command(folder), registry, env or {}
+        self.covey, self.registry, self.env = Command(folder, forks=False), registry, env or {}
         self.cluster, self.mark = Cluster(self.covey), secrets.token_hex(8)
         self.covey.write("data/word", "given\n")
         self.start_server()
 
     def start_server(self):
-        self.cluster.start_server(*self.server_flags, env=self.env)
+        self.cluster.start_server(*self.server_flags, env=self.env | {"OPERATORS_KEY": "not for jobs"})
         self.cluster.url = self.cluster.url.replace("0.0.0.0", "127.0.0.1")
 
     def submit(self, job, **options):
@@ -109,8 +118,29 @@ def busybox(folder, image, *entrypoint, **config):
     return push(folder, image, [folder / "busybox.tar"], Entrypoint=["/busybox", *entrypoint], **config)
 
 
+def outdated_runtime(folder, image):
+    """The build of a runtime with no packages, in whose image Covey cannot be imported."""
+    root, base, layer = folder / "root", folder / "base.tar", folder / "runtime.tar"
+    packages = root / "venv/lib" / Path("/usr/bin/python3").resolve().name / "site-packages"
+    for path, text in {
+        packages / "covey.pth": "/opt/covey-runtime/source",
+        root / "source/covey/__init__.py": "raise SystemExit('the Covey of the image has run')",
+        root / "venv/pyvenv.cfg": "home = /usr/bin",
+    }.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    (root / "venv/bin").mkdir()
+    (root / "venv/bin/python").symlink_to("/usr/bin/python3")
+    containers.pack(base)
+    with tarfile.open(layer, "w") as tar:
+        tar.add(root, "opt/covey-runtime")
+    push(folder, image, [base, layer], Env=["PATH=/usr/bin:/bin"], User="10001:10001")
+    runtime = Runtime(name="outdated", digest=f"sha256:{'0' * 64}", image=image, python="3.11", lock=[])
+    return Build(runtime=runtime, recipe="0" * 64, labels={}, checks=[], tags=[])
+
+
 @contextmanager
-def visited(site, monkeypatch):
+def in_use(site, monkeypatch):
     for name, value in site.cluster.env.items():
         monkeypatch.setenv(name, value)
     try:
@@ -118,7 +148,8 @@ def visited(site, monkeypatch):
     finally:
         for job in site.cluster.api("GET", "/v1/jobs"):
             site.cluster.api("POST", f"/v1/jobs/{job['id']}/cancel")
-        print(log := site.cluster.log("server"))
+        log = site.cluster.log("server")
+        print(log)
     site.check_clear()
     assert "Traceback" not in log
 
@@ -127,7 +158,7 @@ class Suite:
     def test_replicas_find_each_other_and_one_is_retried(self, site, tmp_path):
         inputs, secret = {"data": site.covey.folder / "data"}, {"KEY": "hunter2-hunter2"}
         job = site.submit(
-            PAIR, replicas=2, retries=1, args=HOSTILE, inputs=inputs, secrets=secret, out=tmp_path / "out"
+            PAIR, replicas=2, retries=1, grace=1, args=HOSTILE, inputs=inputs, secrets=secret, out=tmp_path / "out"
         )
         job.wait(120)
         told = json.loads((tmp_path / "out/model/told").read_text())
@@ -149,6 +180,15 @@ class Suite:
         kept = {str(path.relative_to(work)): path.read_text() for path in work.rglob("*") if path.is_file()}
         assert kept == {"a log": "1\n2\n", "_up/save/model": "1\n2\n"}
         assert "exited with status 4:\nwhy" in site.events(job.id)
+
+    def test_a_runtime_imports_the_covey_of_its_machine_and_not_its_own(self, site, tmp_path):
+        build = outdated_runtime(tmp_path, f"{site.registry.host}/outdated:1")
+        site.cluster.api("POST", "/v1/runtimes/outdated", build.model_dump(mode="json"))
+        job = site.submit(LENT, runtime="outdated")
+        job.wait(120)
+        assert "from /opt/covey-runtime/source/covey/__init__.py" in job.logs()
+        if site.engine != "kubernetes":  # where the copy goes with the job's pod
+            assert "compiled: True writable: False" in job.logs()
 
     def test_a_timeout_a_group_and_a_cancel_each_end_a_job_and_leave_nothing(self, site, tmp_path):
         late, older = site.sleepers_with({"timeout": 4}, {"group": "g"})

@@ -8,15 +8,15 @@ import pytest
 from covey.engines.engine import Claim
 from covey.engines.settings import EngineSettings
 from covey.jobs import ContainerJob, JobFailed
-from covey.protocol.link import Link, Unavailable
-from covey.protocol.pilots import Berth, Pledge, Ticket
+from covey.protocol.client.link import Link, Unavailable
+from covey.protocol.pilots import PilotBinding, ReplicaResources, Ticket
 from covey.protocol.states import EngineName
 from covey.protocol.submission import Scheduling
 from tests import containers
 from tests.engines import kubernetes_cluster
 from tests.engines.island import eventually, island, push
 from tests.engines.kubernetes_cluster import HOST, REPOSITORY
-from tests.engines.suite import Site, Suite, busybox, visited
+from tests.engines.suite import Site, Suite, busybox, in_use
 from tests.runtimes import services
 
 pytestmark = [pytest.mark.services, pytest.mark.xdist_group("kubernetes"), pytest.mark.timeout(400)]
@@ -61,7 +61,7 @@ def on_kubernetes(tmp_path_factory):
 
 @pytest.fixture
 def site(on_kubernetes, monkeypatch):
-    with visited(on_kubernetes, monkeypatch):
+    with in_use(on_kubernetes, monkeypatch):
         yield on_kubernetes
 
 
@@ -97,7 +97,9 @@ class TestKubernetes(Suite):
     def test_a_quota_holds_a_job_up_and_a_pod_that_is_not_made_leaves_no_secret(self, site, monkeypatch):
         monkeypatch.setenv("KUBECONFIG", site.env["KUBECONFIG"])
         engine = EngineSettings(image=site.image).open(EngineName.KUBERNETES, "other")
-        pledge = Pledge(job="j", engine="kubernetes", claim="c", berth=Berth(cpu=1, memory=0, gpus=0, accelerator=None))
+        pledge = PilotBinding(
+            job="j", engine="kubernetes", claim="c", berth=ReplicaResources(cpu=1, memory=0, gpus=0, accelerator=None)
+        )
         ticket = Ticket(server="", kind="custom", pledge=pledge, credentials={}, has_image=False, patience=None)
         site.kubectl("create", "quota", "none", "--hard=pods=0")
         try:
@@ -123,7 +125,8 @@ class TestKubernetes(Suite):
     def test_the_manifests_give_a_coordinator_that_runs_pods_and_nodes_that_join(self, site, covey):
         """The overlay makes up for this cluster's lack of DNS, services and storage."""
         shutil.copytree(REPOSITORY / "deploy", covey.folder / "deploy")
-        (data := covey.folder / "data").mkdir(0o777)
+        data = covey.folder / "data"
+        data.mkdir(0o777)
         data.chmod(0o777)
         variables = {"COVEY_ADVERTISE": HOST, "KUBERNETES_SERVICE_HOST": HOST, "KUBERNETES_SERVICE_PORT": "6443"}
         container = {

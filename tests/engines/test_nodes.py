@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from covey.coordinator.placing.reconcile import Pilot, Want, reconcile
-from covey.engines.engine import Fate, Sighting
-from covey.protocol.pilots import Berth, Pledge
+from covey.coordinator.provisioning.reconcile import Pilot, PilotDemand, reconcile
+from covey.engines.engine import ClaimState, ClaimStatus
+from covey.protocol.pilots import PilotBinding, ReplicaResources
 from tests.engines.island import eventually
-from tests.engines.suite import Site, Suite, visited
+from tests.engines.suite import Site, Suite, in_use
 from tests.runtimes import services
 
 
@@ -19,7 +19,8 @@ class Nodes(Site):
         self.cluster.start_node(name, "--accept=custom", "--accept=elastic", env=self.env)
 
     def lose_one(self, job):
-        self.cluster.kill(self.cluster.nodes[lost := job["nodes"][1]])
+        lost = job["nodes"][1]
+        self.cluster.kill(self.cluster.nodes[lost])
         eventually(lambda: "2, 1]" in self.cluster.job_log(job["id"]))
         self.start_node(lost)
 
@@ -37,7 +38,7 @@ def nodes(tmp_path_factory, podman):
 
 @pytest.fixture
 def site(nodes, monkeypatch):
-    with visited(nodes, monkeypatch):
+    with in_use(nodes, monkeypatch):
         yield nodes
 
 
@@ -75,27 +76,31 @@ def test_a_missing_slurm_conf_is_named(covey):
     assert "SLURM_CONF names /nowhere" in covey("submit", "job.py", "--engine=slurm", env=env, status=2).stderr
 
 
-BERTHS = [Berth(cpu=cpu, memory=0, gpus=0, accelerator=None) for cpu in (1, 2)]
-berths, jobs, claims = st.sampled_from(BERTHS), st.sampled_from("ab"), st.sampled_from("uvwxyz")
+SIZES = [ReplicaResources(cpu=cpu, memory=0, gpus=0, accelerator=None) for cpu in (1, 2)]
+sizes, jobs, claims = st.sampled_from(SIZES), st.sampled_from("ab"), st.sampled_from("uvwxyz")
 
 
 @given(
-    st.dictionaries(jobs, st.builds(Want, st.lists(berths, max_size=4), st.just(()), st.just(False))),
-    st.lists(st.tuples(jobs, claims, berths, st.booleans(), st.sampled_from([None, 1, 20])), max_size=8),
-    st.lists(st.sampled_from([Fate.WAITING, Fate.RUNNING, Fate.RUNNING, Fate.LOST]), min_size=6, max_size=6),
+    st.dictionaries(jobs, st.builds(PilotDemand, st.lists(sizes, max_size=4), st.just(()), st.just(False))),
+    st.lists(st.tuples(jobs, claims, sizes, st.booleans(), st.sampled_from([None, 1, 20])), max_size=8),
+    st.lists(
+        st.sampled_from([ClaimState.WAITING, ClaimState.RUNNING, ClaimState.RUNNING, ClaimState.LOST]),
+        min_size=6,
+        max_size=6,
+    ),
 )
-def test_after_reconciling_each_job_has_just_what_it_wants_and_no_claim_is_left_over(wants, rows, fates):
+def test_after_reconciling_each_job_has_just_what_it_wants_and_no_claim_is_left_over(wants, rows, states):
     pilots = [
-        Pilot(f"p{number}", Pledge(job=job, engine="slurm", claim=claim, berth=berth), is_busy, silence)
-        for number, (job, claim, berth, is_busy, silence) in enumerate(rows)
+        Pilot(f"p{number}", PilotBinding(job=job, engine="slurm", claim=claim, berth=size), is_busy, silence)
+        for number, (job, claim, size, is_busy, silence) in enumerate(rows)
     ]
-    sightings = {claim: Sighting(fate, "") for claim, fate in zip("uvwxyz", fates, strict=True)}
-    running = {claim: 60 for claim in sightings if sightings[claim].fate is Fate.RUNNING}
-    steps = reconcile(wants, pilots, sightings, running)
+    statuses = {claim: ClaimStatus(state, "") for claim, state in zip("uvwxyz", states, strict=True)}
+    running = {claim: 60 for claim in statuses if statuses[claim].state is ClaimState.RUNNING}
+    steps = reconcile(wants, pilots, statuses, running)
     kept = [pilot for pilot in pilots if pilot.name not in (*steps.lost, *steps.dismissed)]
-    assert set(steps.cancelled) == sightings.keys() - {pilot.pledge.claim for pilot in kept}
-    assert all(pilot.pledge.job in wants and sightings[pilot.pledge.claim].is_alive for pilot in kept)
+    assert set(steps.cancelled) == statuses.keys() - {pilot.pledge.claim for pilot in kept}
+    assert all(pilot.pledge.job in wants and statuses[pilot.pledge.claim].is_alive for pilot in kept)
     assert not any(pilot.is_busy and pilot.pledge.job in wants for pilot in pilots if pilot.name in steps.dismissed)
     for job, want in wants.items():
         has, busy = (Counter(p.pledge.berth for p in kept if p.pledge.job == job and p.is_busy >= n) for n in (0, 1))
-        assert has + steps.lacking.get(job, Counter()) == Counter(want.berths) | busy
+        assert has + steps.lacking.get(job, Counter()) == Counter(want.resources) | busy

@@ -13,7 +13,7 @@ import psutil
 import pytest
 from safetensors.numpy import load
 
-from covey.core.supervisor import ProcessTree
+from covey.core.process.supervisor import ProcessTree
 from tests.cluster import outputs
 from tests.engines.island import eventually, island
 from tests.flower.test_apps import write_app
@@ -70,6 +70,7 @@ def test_two_nodes_give_the_local_bytes_although_one_is_killed_and_a_local_run_r
     assert (process.returncode, "Ray has lost a worker" in said, "SIGTERM received" in said) == (143, True, False), said
     assert "the same command with --resume" in said
     eventually(lambda: not living(workers))
+    assert (covey.folder / "there/clients").stat().st_mode & 0o077 == 0
     (gate / "open9").touch()
     covey(*command, "--resume")
     assert outputs(covey.folder / "there") == outputs(covey.folder / "here")

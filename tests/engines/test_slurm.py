@@ -12,7 +12,7 @@ import pytest
 from covey.jobs import JobFailed
 from tests.engines import slurm_cluster
 from tests.engines.island import eventually, island, needs
-from tests.engines.suite import DESCENT, SLEEPER, Site, Suite, visited
+from tests.engines.suite import DESCENT, SLEEPER, Site, Suite, in_use
 from tests.runtimes import services
 
 pytestmark = [pytest.mark.services, pytest.mark.xdist_group("slurm")]
@@ -45,8 +45,9 @@ class OnSlurm(Site):
 def on_slurm(tmp_path_factory):
     needs("apptainer")
     folder = tmp_path_factory.mktemp("slurm")
+    caches = {"APPTAINER_CACHEDIR": str(folder / "apptainer"), "XDG_CACHE_HOME": str(folder / "cache")}
     with island(), slurm_cluster.started() as slurm, services.registry(folder / "registry") as registry:
-        site = OnSlurm(folder, registry, slurm.env | {"APPTAINER_CACHEDIR": str(folder / "apptainer")})
+        site = OnSlurm(folder, registry, slurm.env | caches)
         site.slurm = slurm
         yield site
         site.covey.close()
@@ -54,7 +55,7 @@ def on_slurm(tmp_path_factory):
 
 @pytest.fixture
 def site(on_slurm, monkeypatch):
-    with visited(on_slurm, monkeypatch):
+    with in_use(on_slurm, monkeypatch):
         yield on_slurm
 
 
@@ -62,7 +63,8 @@ class TestSlurm(Suite):
     def test_options_map_to_sbatch_and_its_time_limit_requeue_and_scancel_to_states(self, site, tmp_path):
         """In one test, since Slurm looks at time limits only twice a minute."""
         job = site.sleeper(partition="urgent", account="lab", gpus=1, cpu=1.5, memory="1G", timeout="2h", grace=20)
-        said = site.slurm("scontrol", "show", "job", id := site.id_of(job.id))
+        id = site.id_of(job.id)
+        said = site.slurm("scontrol", "show", "job", id)
         for field in ("Partition=urgent", "Account=lab", "TimeLimit=02:00:00", "CPUs/Task=2", "mem=1224M", "gpu:1"):
             assert field in said
         site.slurm("scontrol", "update", f"JobId={id}", "TimeLimit=1")
@@ -71,8 +73,10 @@ class TestSlurm(Suite):
             refused.wait(30)
 
         requeued, cancelled = site.sleepers_with({}, {})
-        site.slurm("scontrol", "requeue", first := site.id_of(requeued.id))
-        site.slurm("scancel", second := site.id_of(cancelled.id))
+        first = site.id_of(requeued.id)
+        site.slurm("scontrol", "requeue", first)
+        second = site.id_of(cancelled.id)
+        site.slurm("scancel", second)
         eventually(lambda: f"Slurm job {first} is pending" in (requeued.reason or ""))
         site.slurm("scontrol", "update", f"JobId={first}", "StartTime=now")
         requeued.wait(60)

@@ -6,8 +6,8 @@ import textwrap
 
 import pytest
 
-from covey.federated.hidden_state.loading import reads_old_weights
-from covey.federated.hidden_state.syntax import Mention
+from covey.federated.journal.hidden_state.loading import reads_old_weights
+from covey.federated.journal.hidden_state.syntax import Mention
 
 HELPERS = """
 def evaluate(weights, model):

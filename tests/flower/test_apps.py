@@ -16,11 +16,11 @@ from covey.protocol.stored_files import StoredFile
 from tests.cluster import Cluster
 from tests.conftest import Command
 from tests.deployment.test_damage import flip
-from tests.federated.test_report import contents, timeline
+from tests.federated.lifecycle.test_report import contents, timeline
 from tests.flower.test_faults import faulty, metrics, model
 from tests.processes import living, wait_until
 
-pytestmark = pytest.mark.services
+pytestmark = [pytest.mark.services, pytest.mark.xdist_group("flower-apps")]  # so that the nodes are started once
 
 
 def write_app(covey, style, server=None, more=""):
@@ -106,11 +106,13 @@ def test_the_grid_delivers_own_messages_errors_and_timeouts(covey, run):
 
 @pytest.mark.parametrize("where", ["simulated", "deployed"])
 def test_a_simulation_repeats_and_a_real_nodes_noise_does_not_follow_the_seed(covey, request, where):
-    app, env = write_app(covey, "noise"), request.getfixturevalue("nodes").env if where == "deployed" else {}
+    env, diary = request.getfixturevalue("nodes").env if where == "deployed" else {}, covey.folder / "diary"
+    app = write_app(covey, "noise", more=f'diary = "{"" if env else diary}"')
     for out in "ab":
         covey("run", app, "--clients", 1, "--out", out, "--set", f"out={'.' if env else out}", env=env)
     same = np.load(covey.folder / "a/model.npy") == np.load(covey.folder / "b/model.npy")
     assert same.tolist() == [where == "simulated"] * 2
+    assert env or diary.read_text() == "drawn\n" * 2, "a file that the app has left open was not flushed"
 
 
 def test_an_older_apps_federation_says_how_many_nodes_and_a_file_holds_settings(covey):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.federated.test_report import contents
+from tests.federated.lifecycle.test_report import contents
 from tests.processes import wait_until
 
 pytestmark = pytest.mark.services
@@ -66,6 +66,11 @@ def test_an_app_whose_clients_all_fail_to_train_fails_before_it_saves(covey, sty
     assert "raised FileNotFoundError: train.csv" in stderr.splitlines()[-1]
     assert not (covey.folder / "out/model.safetensors").exists()
     assert not (covey.folder / "best.txt").exists()
+
+
+def test_secagg_does_not_unmask_the_one_client_that_has_examples(covey):
+    assert "sum stays closed, since only 1 of" in simulate(covey, "secagg", status=1, fault="empty").stderr
+    assert not (covey.folder / "out/model.safetensors").exists()
 
 
 def test_an_evaluation_that_never_works_fails_the_run_and_keeps_the_model(covey):

@@ -5,8 +5,8 @@ import pytest
 
 from covey.core.errors import UsageError
 from covey.flower import project
-from covey.flower.project import Project
-from covey.runtimes.requirements import declared_in
+from covey.flower.project import FlowerProject
+from covey.runtimes.execution.requirements import declared_in
 
 PYPROJECT = """
 [project]
@@ -24,7 +24,7 @@ adam = { lr = 0.1, fused = false }
 @pytest.fixture
 def found(tmp_path):
     (tmp_path / "pyproject.toml").write_text(PYPROJECT, "utf-8-sig", None, "\r\n")
-    return Project.find(tmp_path)
+    return FlowerProject.find(tmp_path)
 
 
 def test_nodes_are_asked_for_a_tested_flower_and_no_ray(found):
@@ -59,9 +59,9 @@ def test_a_bad_setting_is_named(found, text, words):
 def test_a_folder_that_has_been_ported_is_coveys_and_half_an_app_is_named(found):
     (found.folder / "pyproject.toml").write_text(PYPROJECT.replace("clientapp", "client"))
     with pytest.raises(UsageError, match="must name a serverapp and a clientapp"):
-        Project.find(found.folder)
+        FlowerProject.find(found.folder)
     (found.folder / "app.py").write_text("from covey.federated import App")
-    assert Project.find(found.folder) is None
+    assert FlowerProject.find(found.folder) is None
 
 
 def test_an_untested_flower_is_refused_with_the_command(monkeypatch):
@@ -81,4 +81,4 @@ def test_an_untested_flower_is_refused_with_the_command(monkeypatch):
 def test_a_wrong_allowance_is_refused(tmp_path, line, words):
     (tmp_path / "pyproject.toml").write_text(f"{PYPROJECT}[tool.covey]\n{line}")
     with pytest.raises(UsageError, match=words):
-        Project.find(tmp_path)
+        FlowerProject.find(tmp_path)

@@ -19,7 +19,7 @@ def no_telemetry():
     st.booleans(),
 )
 def test_the_short_cut_gives_what_numpy_does(array, transposed):
-    from covey.flower import arrays
+    from covey.flower.messages import arrays
 
     array = array.T if transposed else array
     np.save(saved := io.BytesIO(), array)
@@ -32,7 +32,7 @@ def test_the_short_cut_gives_what_numpy_does(array, transposed):
 
 
 def test_an_array_that_is_cut_short_is_still_an_error():
-    from covey.flower import arrays
+    from covey.flower.messages import arrays
 
     made = arrays.write(np.ones(5))
     arrays.read(made)
@@ -53,7 +53,7 @@ scalars = [st.integers(), st.floats(), st.booleans(), st.text(), st.binary()]
 def test_records_come_back_as_they_were_and_in_their_order(config, metrics, weights):
     from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
-    from covey.flower import records
+    from covey.flower.messages import records
 
     own = ArrayRecord({name: Array(array) for name, array in weights.items()})
     content = RecordDict({"z": MetricRecord(metrics), "m": own, "a": ConfigRecord(config)})

@@ -18,13 +18,14 @@ os.environ["FLWR_TELEMETRY_ENABLED"] = "0"  # before Flower is imported
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 
 from covey.core.errors import CoveyError
-from covey.federated.vetting import Refused
-from covey.flower import arrays, waiting
+from covey.federated.transforms.validation import Refused
 from covey.flower.grid import become
-from covey.flower.model import GlobalModel
-from covey.flower.numbering import Numbering
-from covey.flower.screening import screen
-from covey.flower.undefined import WeightedMetrics, fill_in
+from covey.flower.messages import arrays
+from covey.flower.messages.numbering import RoundNumbering
+from covey.flower.messages.screening import screen
+from covey.flower.watching import waiting
+from covey.flower.watching.model import GlobalModel
+from covey.flower.watching.undefined import WeightedMetrics, fill_in
 
 
 def encoded(array):
@@ -98,7 +99,7 @@ def test_any_bytes_are_an_array_or_are_passed_over(at, new, dropped):
 def test_rounds_are_read_or_counted(sends, expected):
     """A send is a type, its nodes, and a round or else + for a changed model. "2.0" is round 0 of loop 2."""
     become(1, 1)
-    numbering, rounds = Numbering(), []
+    numbering, rounds = RoundNumbering(), []
     for at, send in enumerate(sends.split()):
         kind, nodes, mark, *_ = *send.split(":"), ""
         content = RecordDict({"arrays": ArrayRecord([np.full(1, at if mark == "+" else 0)])})

@@ -7,16 +7,14 @@ blob that the tokens here have uploaded is no bundle, so a leader fails before i
 import hashlib
 import itertools
 import re
-import sys
 from datetime import UTC, datetime
-from pathlib import Path
 
 from covey.protocol import tokens
-from covey.protocol.devices import Application, signed_for_record
-from covey.protocol.link import Link, Rejected
+from covey.protocol.client.link import Link, Rejected
+from covey.protocol.devices.messages import SeatRequest, signed_for_record
 from tests.cluster import running
 from tests.coordinator.test_api import enrol, put
-from tests.devices.hand import Hand
+from tests.devices.manual_device import ManualDevice
 from tests.processes import wait_until
 
 BLOB = b"not a bundle"
@@ -54,12 +52,13 @@ SLEEPER = """
 
 
 def start(cluster, *flags):
-    server = (sys.executable, Path(__file__).with_name("hasty_server.py"))
-    return cluster.start_server(*flags, prefix=server, env={"UV_OFFLINE": "1"})
+    """Start a coordinator that holds no answer back for news that will not come."""
+    return cluster.start_server(*flags, timeouts={"poll": 0.001, "cancel": 0.001}, env={"UV_OFFLINE": "1"})
 
 
 def upload(link):
-    if not (status := link.call("GET", f"/v1/uploads/{DIGEST}"))["complete"]:
+    status = link.call("GET", f"/v1/uploads/{DIGEST}")
+    if not status["complete"]:
         put(link, BLOB[status["received"] :], status["received"], DIGEST)
     return DIGEST
 
@@ -67,7 +66,7 @@ def upload(link):
 class Scene:
     def __init__(self, cluster):
         self.cluster, self._numbers, self._held = cluster, itertools.count(1), None
-        self.agent, self.hand = enrol(cluster, "node"), Hand(cluster, "device")
+        self.agent, self.hand = enrol(cluster, "node"), ManualDevice(cluster, "device")
         self.links = {role: Link(cluster.url, cluster.token(role)) for role in ("admin", "submitter", "viewer", "node")}
         self.links |= {"agent": self.agent, "device": self.hand.link}
         self.spare_token = cluster.api("POST", "/v1/tokens", {"role": "viewer"})["id"]
@@ -85,7 +84,7 @@ class Scene:
 
     def _lease_of(self, job):
         self._poll()
-        found = (process.environ() for process in running(self.cluster.server, "leader"))
+        found = (process.environ() for process in running(self.cluster.server, "server_process"))
         return next((one["COVEY_LEADER_TOKEN"] for one in found if job in one["COVEY_LEADER_RUN"]), None)
 
     def _poll(self, **held):
@@ -121,7 +120,8 @@ class Scene:
                 upload(self.agent)
             return found | {"id": replica}
         if "/outputs" in path:
-            self._leave_file(replica := self._replica(rng))
+            replica = self._replica(rng)
+            self._leave_file(replica)
             return found | {"id": replica.partition("-")[0]}
         if path.startswith(("/v1/device/tasks", "/v1/device/downloads")):
             found["id"] = self._seat()
@@ -212,7 +212,8 @@ class Scene:
     def _write_arguments(self):
         """As a leader does."""
         for job in self.jobs:
-            if not (path := self.cluster.home / "jobs" / job / "blobs" / DIGEST).exists():
+            path = self.cluster.home / "jobs" / job / "blobs" / DIGEST
+            if not path.exists():
                 path.write_bytes(BLOB)
 
     def _exchange(self):
@@ -236,7 +237,7 @@ class Scene:
 
     def _record(self):
         try:
-            self.hand.link.call("POST", "/v1/device/assignments", Application(opening="a"))
+            self.hand.link.call("POST", "/v1/device/assignments", SeatRequest(opening="a"))
         except Rejected as error:
             nonce = error.challenge["nonce"]
         return {"nonce": nonce, "signature": self.hand.key.sign(signed_for_record(nonce))}

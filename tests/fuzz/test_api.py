@@ -16,7 +16,8 @@ import pytest
 from hypothesis import given
 
 from covey.coordinator import dashboard
-from covey.protocol.link import Rejected
+from covey.protocol.client.link import Rejected
+from covey.protocol.versions import OWN_VERSION, VERSION_HEADER
 from tests.fuzz import scene as scenes
 from tests.fuzz.mutations import SCALE, altered, damaged, examples, extremes, nested, odd
 
@@ -47,6 +48,7 @@ class Caller:
         (method, template), rng = label.split(), self._rng
         role = self.scene.role(method, template, rng)
         headers = {"Authorization": f"Bearer {self.scene.links[role].token}", "Content-Type": "application/json"}
+        headers[VERSION_HEADER] = str(OWN_VERSION)
         if role == "device":
             headers |= self.scene.sign(path, body)
         if method == "GET" and rng.random() < 0.3:
@@ -74,7 +76,8 @@ class Caller:
 
     def _query(self, case):
         query, rng = dict(case.query or {}), self._rng
-        if (parameters := list(case.operation.query)) and rng.random() < 0.5:
+        parameters = list(case.operation.query)
+        if parameters and rng.random() < 0.5:
             name = rng.choice(parameters).name
             query = {name: odd(query.get(name, rng.choice([0, ""])), rng)}
         if query.get("wait") and rng.random() < 0.99:
@@ -85,7 +88,8 @@ class Caller:
         if not case.operation.body:
             return scenes.BLOB * (case.method.upper() == "PUT")
         body, way = case.body, self._rng.random()
-        if way < 0.75 and (valid := self.scene.bodies(case.path)):
+        valid = way < 0.75 and self.scene.bodies(case.path)
+        if valid:
             body = self._rng.choice(valid)
             body = altered(body, self._rng) if way < 0.6 else body
         body = json.dumps(body, default=repr).encode()
@@ -136,7 +140,7 @@ def test_no_request_breaks_the_coordinator(cluster, request):
     print(f"{total:,} requests to {len(operations)} operations; the coordinator has grown by {grown >> 20} MB")
     assert list(caller.faults) == []
     assert grown < 100 << 20
-    assert not (cluster.home / "environments").exists()
+    assert not any(cluster.home.glob("environments/*"))
     cluster.kill(cluster.server)  # and it can read back all that it has taken
     scenes.start(cluster, *flags).api("GET", "/v1/jobs?limit=1000")
 
@@ -152,13 +156,16 @@ def _try_what_once_broke_it(scene):
         spec = scenes.CUSTOM | {"hyperparameters": {"a": value}}  # once stored, either broke the list of jobs for good
         assert cause in refusal("submitter", "/v1/jobs", {"name": "a", "spec": spec})
 
-    (request,) = scene.bodies(path := "/v1/leader/exchanges")
+    path = "/v1/leader/exchanges"
+    (request,) = scene.bodies(path)
     assert "parcels" in refusal("leader", path, request | {"call": request["call"] | {"parcels": {"0": "\ud800"}}})
     for cohort in ([], [], [[0, None], [0, None]]):
         assert scene.links["leader"].call("POST", path, request | {"cohort": cohort})["reports"] == []
 
-    job, _, _ = (replica := scene.launch(scenes.ELASTIC, is_ready=True)).partition("-")
-    (report,) = scene.bodies(path := f"/v1/agent/replicas/{replica}/report")
+    replica = scene.launch(scenes.ELASTIC, is_ready=True)
+    job, _, _ = replica.partition("-")
+    path = f"/v1/agent/replicas/{replica}/report"
+    (report,) = scene.bodies(path)
     assert "peak_memory" in refusal("agent", path, report | {"record": {"peak_memory": 10**400}})
     scene.agent.call("POST", path, report | {"record": scenes.RECORD | {"causes": ["no file \udcff"]}})
     assert scene.cluster.job(job)["training"]["causes"] == ["no file ?"]

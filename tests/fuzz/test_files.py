@@ -6,11 +6,12 @@ import zipfile
 import pytest
 
 from covey.federated.sites import read_sites
-from covey.federated.tables.reading import read_table
-from covey.flower.project import Project
+from covey.federated.studies.tables.files.reading import read_table
+from covey.flower.project import FlowerProject
 from covey.jobs import job_file, options
-from covey.protocol import packing, signing
-from covey.runtimes import catalogue, requirements
+from covey.protocol.bundles import packing, signing
+from covey.runtimes import catalogue
+from covey.runtimes.execution import requirements
 from tests.fuzz.guard import as_toml, fuzz, in_file
 from tests.fuzz.mutations import damaged
 from tests.fuzz.test_words import KEY
@@ -53,7 +54,7 @@ MANY_ROWS = [b"a = [\n" + b"[1],\n" * 3000 + b"]\n[north]"]
 def _small_limits(monkeypatch):
     """`read(limit)` reserves that much without touching it, which would count as use."""
     monkeypatch.setattr("covey.federated.sites.MAX_FILE_BYTES", 1 << 20)
-    monkeypatch.setattr("covey.federated.tables.formats.MAX_BYTES", 1 << 20)
+    monkeypatch.setattr("covey.federated.studies.tables.files.formats.MAX_BYTES", 1 << 20)
 
 
 def job(path):
@@ -62,7 +63,8 @@ def job(path):
 
 
 def flower(path):
-    return (project := Project.find(path.parent)) and project.entry()
+    project = FlowerProject.find(path.parent)
+    return project and project.entry()
 
 
 # Each has its parser, what that takes, and what has once broken it.
@@ -83,7 +85,7 @@ FILES = {
     ),
     "keys.pub": (signing.read_public_keys, [f'# a\ncommand="a \\" b",no-pty {KEY} a@b\n{KEY}'.encode()], []),
     ".gitignore": (
-        lambda path: packing.choose(path.parent),
+        lambda path: packing.Listing(path.parent).is_ignored(path.name),
         [b"*.p[a-z]\n!/a/**/b\\ \nd?/\n# c\n*a*"],
         [b"*" * 40 + b"x"],
     ),
@@ -101,7 +103,8 @@ def test_a_file_is_read_or_refused(tmp_path, name):
 
 def within_zip(data, rng):
     """A checksum would stop any damage to the zip itself from reaching what reads its members."""
-    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(out := io.BytesIO(), "w") as new:
+    out = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(out, "w") as new:
         chosen = rng.choice([*old.namelist(), *["xl/worksheets/sheet1.xml"] * 10])
         for name in old.namelist():
             new.writestr(name, damaged(old.read(name), rng) if name == chosen else old.read(name))

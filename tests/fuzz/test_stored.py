@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from covey.core import codec
-from covey.elastic.launching import history, queues
+from covey.core.values import codec
+from covey.elastic.launcher.storage import history, queues
 from covey.federated import App, Mean, Result
 from covey.node import identity
 from covey.protocol.advice import suggestions
@@ -84,7 +84,8 @@ def test_a_value_is_read_or_refused():
 
 
 def shards(path):
-    (loaded := queues.Queues()).load(path.parent)
+    loaded = queues.ShardQueues()
+    loaded.load(path.parent)
     return [loaded.take(int(call)) for call in loaded.dump() if call in ("0", "1")]
 
 
@@ -107,9 +108,9 @@ def test_a_record_is_read_or_refused(tmp_path, name):
 
 def test_a_damaged_history_stops_no_job(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    earlier, valid = history.History(["a"]), (STORED / "history-1.json").read_bytes()
-    earlier.add(history.Record())
+    earlier, valid = history.RunHistory(["a"]), (STORED / "history-1.json").read_bytes()
+    earlier.add(history.TrainingRecord())
     (path,) = tmp_path.rglob("*.json")
-    advise = in_file(path, lambda _: suggestions([history.Record(), *earlier.runs()], on_nodes=False))
+    advise = in_file(path, lambda _: suggestions([history.TrainingRecord(), *earlier.runs()], on_nodes=False))
     pinned = [json.dumps({"runs": [{"peak_memory": odd}]}).encode() for odd in ("a", 10**400)]
     fuzz(advise, [valid], as_json, pinned=pinned, refusals=())

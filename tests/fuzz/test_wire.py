@@ -16,19 +16,21 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
-from covey.coordinator.devices.tpm import Distrusted, TpmRules
-from covey.core import codec
-from covey.core.blobs import Blobs
-from covey.elastic.launching.wire import Cut, Wire
-from covey.engines.slurm import Slurm
+from covey.coordinator.devices.tpm import TpmRules, UntrustedEvidence
+from covey.core.storage.blobs import BlobStore
+from covey.core.values import codec
+from covey.elastic.launcher.peers.connection import PeerConnection, PeerLost
+from covey.elastic.messages.codec import encode
+from covey.elastic.messages.peers import RankEnded, ToLeader
+from covey.engines.slurm import SlurmEngine
 from covey.federated import Mean, Quantize, TopK
-from covey.federated.deployment import reports
-from covey.federated.fleet import Exchange, Terms
-from covey.federated.layout import Layout
-from covey.federated.moment import Moment
-from covey.federated.wrapping import Wrapping
-from covey.protocol import bundle
-from covey.protocol.devices import TpmEvidence
+from covey.federated.aggregate.layout import Layout
+from covey.federated.fleet import Exchange, ExchangeTerms
+from covey.federated.fleets.remote import reports
+from covey.federated.position import RunPosition
+from covey.federated.transforms.chain import TransformChain
+from covey.protocol.bundles import bundle
+from covey.protocol.devices.messages import TpmEvidence
 from tests.fuzz.guard import as_text, fuzz, in_file, with_altered_header
 from tests.fuzz.mutations import altered, damaged
 
@@ -47,14 +49,14 @@ def test_a_report_is_taken_or_refused_by_name(tmp_path, step, has_like):
     if step:
         packed = {name: np.ones_like(array) for name, array in step.packed_like(12).items()}
         value = {"packed": packed, "whole": [np.int64(3)]}
-    terms = Terms("a", Moment(0, 0, 0, 0), 2, like if has_like else None, Mean(), True, None, tmp_path)
-    exchange = Exchange(terms, Wrapping((step,) if step else (), like).around((MODEL,), {}), [], {}, 1, "a")
+    terms = ExchangeTerms("a", RunPosition(0, 0, 0, 0), 2, like if has_like else None, Mean(), True, None, tmp_path)
+    exchange = Exchange(terms, TransformChain((step,) if step else (), like).around((MODEL,), {}), [], {}, 1, "a")
     valid = [encoded({"weight": 1, "metrics": {"loss": 0.5, "all": np.ones(2)}}), encoded(value)]
 
     def read(parts):
         summary, inline = (base64.b64encode(part).decode() for part in parts)
         report = {"failure": None, "summary": summary, "value": {"inline": inline}, "state": None}
-        return reports.read(exchange, 0, report, Blobs(tmp_path))
+        return reports.read(exchange, 0, report, BlobStore(tmp_path))
 
     def mutate(parts, rng):
         at = rng.random() < 0.7
@@ -65,7 +67,8 @@ def test_a_report_is_taken_or_refused_by_name(tmp_path, step, has_like):
 
 
 def test_a_bundle_is_unpacked_or_refused(tmp_path):
-    with zipfile.ZipFile(archive := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as zip:
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as zip:
         zip.comment = b'{"format": 1, "entry": "a.py"}'
         for name in ("a.py", "b/é"):
             with zip.open(zipfile.ZipInfo(name), "w", force_zip64=name != "a.py") as member:
@@ -84,16 +87,16 @@ def test_a_line_from_a_launcher_is_read_or_cuts_the_wire():
         reader = asyncio.StreamReader()
         reader.feed_data(data)
         reader.feed_eof()
-        assert "type" in await Wire(reader, None, None).receive()
+        assert isinstance(await PeerConnection(reader, None, None).receive(ToLeader), ToLeader)
 
     with asyncio.Runner() as runner:
-        fuzz(lambda data: runner.run(receive(data)), [b'{"type": "a", "mark": [1, 2]}\n'], refusals=Cut)
+        fuzz(lambda data: runner.run(receive(data)), [encode(RankEnded(0, (1, 2))) + b"\n"], refusals=PeerLost)
 
 
 def test_whatever_squeue_says_is_read(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     monkeypatch.setattr(shutil, "which", lambda name: name)
-    slurm = Slurm("owner")
+    slurm = SlurmEngine("owner")
 
     def look(text):
         slurm._ask = lambda *_: text
@@ -132,17 +135,18 @@ def test_evidence_of_a_tpm_is_believed_or_distrusted():
         return parts | {part: damaged(parts[part], rng)}
 
     valid = {"certificate": certificate.public_bytes(serialization.Encoding.DER), "key": sized(key), "quote": quote}
-    fuzz(verify, [valid], mutate, refusals=Distrusted)
+    fuzz(verify, [valid], mutate, refusals=UntrustedEvidence)
 
 
 @pytest.mark.services
 def test_a_snapshot_is_read_or_refused(tmp_path):
     import torch
 
-    from covey.elastic.training.snapshot import Draft, Snapshot
+    from covey.elastic.training.snapshot import Snapshot, SnapshotPlan
 
-    draft = Draft({"model": torch.nn.Linear(2, 1).state_dict(), "rest": (b"a", {1}, np.ones(2), torch.int8)})
-    draft.write(memoryview(valid := bytearray(draft.size)))
+    draft = SnapshotPlan({"model": torch.nn.Linear(2, 1).state_dict(), "rest": (b"a", {1}, np.ones(2), torch.int8)})
+    valid = bytearray(draft.size)
+    draft.write(memoryview(valid))
 
     def read(path):
         with path.open("rb") as file:
@@ -153,12 +157,14 @@ def test_a_snapshot_is_read_or_refused(tmp_path):
         if rng.random() < 0.3:
             return damaged(data, rng)
         end = 8 + int.from_bytes(data[:8], "little")
-        about = (header := json.loads(data[8:end]))["__metadata__"]
+        header = json.loads(data[8:end])
+        about = header["__metadata__"]
         if rng.random() < 0.7:
             about["covey"] = json.dumps(altered(json.loads(about["covey"]), rng))
         else:
             header = altered(header, rng)
-        return struct.pack("<Q", len(text := json.dumps(header).encode())) + text + data[end:]
+        text = json.dumps(header).encode()
+        return struct.pack("<Q", len(text)) + text + data[end:]
 
     pinned = [b"\xff" * 16, valid.replace(b"[16, 24]", b"[-999,0]"), valid.replace(b"cpu", b"cpv")]
     assert valid not in pinned

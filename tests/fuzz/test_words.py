@@ -6,14 +6,17 @@ from typing import Literal
 
 import pytest
 
-from covey.core import examples, pairs, units
+from covey.core import examples
+from covey.core.text import pairs, units
 from covey.federated import settings
-from covey.flower.project import Project
+from covey.flower.project import FlowerProject
 from covey.jobs.options import scheduling_of
 from covey.node.device.conditions import Hours
-from covey.protocol import signing, tokens
-from covey.protocol.link import Link, normal_url
-from covey.runtimes import ledger, requirements
+from covey.protocol import tokens
+from covey.protocol.bundles import signing
+from covey.protocol.client.link import Link, normal_url
+from covey.runtimes import ledger
+from covey.runtimes.execution import requirements
 from tests.fuzz.guard import as_text, fuzz
 
 
@@ -37,7 +40,7 @@ def token(text):
 
 
 KEY = "ssh-ed25519 " + "AAAAC3NzaC1lZDI1NTE5AAAAI" + "A" * 43
-FLOWER = Project(Path(), "a:b", "a:c", {"lr": 0.1, "a.name": "x"}, None, None)
+FLOWER = FlowerProject(Path(), "a:b", "a:c", {"lr": 0.1, "a.name": "x"}, None, None)
 SETTINGS = ["count=1e3", "rate=0.5", "on=yes", "path=~/a", "sizes=(1, 2)", "lists=[[1], true]", 'table={"a": 1}']
 # Each has its parser, what that takes, and what has once broken it.
 WORDS = {

@@ -9,11 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.cli import cli
-from covey.cli.repeats import CheckedCommand
-from covey.core.pairs import SpeltFloat, guess
+from covey.cli.command import CheckedCommand
+from covey.core.text.pairs import SpeltFloat, guess
 from covey.jobs.options import hyperparameter_fields
-from covey.protocol.configs import MAX_BYTES, config_files
-from covey.runtimes.conventions.sagemaker import argument_for
+from covey.runtimes.execution.conventions.sagemaker import argument_for
 
 TYPED = {"version": "1.10", "id": "007", "lr": "1e-3", "drop": "0.10", "go": "yes", "commit": "12e4567", "n": "3"}
 
@@ -77,29 +76,3 @@ def test_an_amount_or_a_setting_may_be_overridden_and_a_scripts_own_flags_are_it
     assert len(parsed("launch", "a.py --sign a --sign b")["words"]) == 5
     verbs = [verb for command in commands.values() for verb in getattr(command, "commands", {0: command}).values()]
     assert all(isinstance(verb, CheckedCommand) for verb in verbs)
-
-
-def test_only_small_configuration_without_secrets_goes_with_a_script(tmp_path, capsys):
-    sent = ["config.yaml", "params.json", "conf/model/big.yaml", "exp/one.toml", "given.ini", "shell.cfg"]
-    held = {
-        "secrets.yaml": "a: 1",
-        "db.yaml": "user: a\npassword: made-up",
-        "hub.toml": 'hf_token = "made-up"',
-        "url.ini": "db = postgres://a:made-up@example.org",
-        "local.yaml": "a: 1",
-        "large.yaml": " " * (MAX_BYTES + 1),
-    }
-    unnamed = {"patients.json": "[]", "rows.csv": "1", "other.yaml": "", "sites.toml": "", "../above.yaml": ""}
-    root, harmless = tmp_path / "project", "pad_token: <pad>\nmax_tokens: 9\npassword: null\napi_key: ${KEY}\n"
-    for name, text in (dict.fromkeys(sent, harmless) | held | unnamed | {".gitignore": "local.*"}).items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
-    (root / "link.yaml").symlink_to("../above.yaml")
-    names = ["params.json", "conf", "exp", "one.toml", "link.yaml", "a\0.yaml", "a" * 300, *held]
-    names += unnamed.keys() - {"other.yaml"}
-    (root / "train.py").write_text(f"{names}\nopen(f'{{here}}/config.yaml')")
-    (root / "run.sh").write_text('. "$(dirname "$0")/shell.cfg"')
-    found = config_files([root / "train.py", root / "run.sh"], root, ["--config=given.ini"])
-    assert found == {root / name for name in sent}
-    said = capsys.readouterr().err.splitlines()
-    assert {line.partition(" is not sent: ")[0] for line in said} == {*held, "link.yaml"}

@@ -9,16 +9,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from covey.core import files
-from covey.core.blobs import Blobs
 from covey.core.errors import Damaged, UsageError
+from covey.core.storage import files
+from covey.core.storage.blobs import BlobStore
 from covey.jobs import ScriptJob
-from covey.protocol import bundle, earlier_files, working_names
-from covey.protocol.link import Rejected
+from covey.protocol.bundles import bundle
+from covey.protocol.client.link import Rejected
+from covey.protocol.job_files import earlier_files, working_names
 from tests.cluster import Cluster, in_small_mount
 from tests.conftest import Command
-from tests.jobs.stage import PUPPET, Stage, aim_at
+from tests.jobs.harness import PUPPET, Harness, aim_at
 from tests.processes import wait_until
+
+pytestmark = pytest.mark.xdist_group("job-files")  # so that the site is started once
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +29,7 @@ def site(tmp_path_factory):
     """A coordinator that takes files of up to 1 MB, and one node."""
     command = Command(tmp_path_factory.mktemp("files"))
     cluster = Cluster(command).start_server("--max-upload=1M")
-    Stage(cluster, None).node("n0", "--accept=elastic")
+    Harness(cluster, None).node("n0", "--accept=elastic")
     yield cluster
     command.close()
     assert "Traceback" not in cluster.log("n0") + cluster.log("server")
@@ -35,9 +38,9 @@ def site(tmp_path_factory):
 @pytest.fixture
 def here(site, monkeypatch):
     aim_at(site, monkeypatch)
-    stage = Stage(site, ScriptJob(PUPPET))
-    yield stage
-    stage.close()
+    harness = Harness(site, ScriptJob(PUPPET))
+    yield harness
+    harness.close()
 
 
 def texts(folder):
@@ -71,6 +74,8 @@ def test_working_files_come_back_to_the_submitter_and_what_is_too_large_stays_on
     job.wait(quiet=True)
     assert texts(job.out) == {"work/a/b/model.pt": "weights", "model/public": "for all"}
     assert (job.out / "work/a/b/model.pt").stat().st_mtime == 1000
+    assert (job.out / "work").stat().st_mode & 0o077 == 0
+    assert (job.out / "model").stat().st_mode == train.stat().st_mode
     kept = here.cluster.covey.folder / "n0/kept" / job.id
     assert "as past a limit: large.pt" in job.logs()
     assert (str(kept) in job.logs(), (kept / "large.pt").stat().st_size) == (True, 2 << 20)
@@ -146,7 +151,7 @@ def test_a_bundle_of_earlier_files_with_a_wrong_list_is_refused(tmp_path, times)
     paths[1].write_text(times)
     bundle.pack(tmp_path, paths, paths[1], tmp_path / "bundle")
     with pytest.raises(UsageError, match="the bundle of the earlier job's files"):
-        earlier_files.unpack(tmp_path / "bundle", Blobs(tmp_path / "blobs"))
+        earlier_files.unpack(tmp_path / "bundle", BlobStore(tmp_path / "blobs"))
 
 
 @pytest.mark.parametrize("to_url", [False, True])
@@ -302,7 +307,7 @@ def test_a_federated_runs_sub_folders_are_pulled_and_checked(site, tmp_path):
     viewer = site.token("viewer")
     seen = [output["name"] for output in site.api("GET", f"/v1/jobs/{id}/outputs", token=viewer)]
     assert ("report.html" in seen, "a/b/one" in seen) == (True, False)
-    with pytest.raises(Rejected, match="need the role submitter"):
+    with pytest.raises(Rejected, match="needs the role submitter"):
         site.api("GET", f"/v1/jobs/{id}/outputs/a/b/one", token=viewer)
     for name in ("journal/journal.db", "a/link/journal.db", "_up/run/journal/journal.db", "_up/_up/_up/admin.token"):
         with pytest.raises(Rejected, match="has no output"):
@@ -332,9 +337,9 @@ def test_another_jobs_out_url_is_refused_unless_it_is_resumed(here, tmp_path):
 
 @pytest.mark.services
 @pytest.mark.parametrize("damaged", ["3", "config"])
-def test_on_another_node_a_job_finds_its_files_with_their_times_less_a_damaged_checkpoint(stage, damaged):
-    stage.node("n0")
-    job = stage.submit(
+def test_on_another_node_a_job_finds_its_files_with_their_times_less_a_damaged_checkpoint(harness, damaged):
+    harness.node("n0")
+    job = harness.submit(
         """
         if attempt > 1:
             found = sorted(Path("ckpt").iterdir(), key=os.path.getmtime)
@@ -347,29 +352,33 @@ def test_on_another_node_a_job_finds_its_files_with_their_times_less_a_damaged_c
         until("never")
         """
     )
-    wait_until(lambda: len(saved(stage.cluster, job)) == 4, 60)
-    blob(stage.cluster, job, damaged).write_text("x")
-    stage.node("n1")
-    stage.cluster.nodes["n0"].send_signal(signal.SIGTERM)
+    wait_until(lambda: len(saved(harness.cluster, job)) == 4, 60)
+    blob(harness.cluster, job, damaged).write_text("x")
+    harness.node("n1")
+    harness.cluster.nodes["n0"].send_signal(signal.SIGTERM)
     if damaged == "config":
-        assert stage.end(job) == "failed"
+        assert harness.end(job) == "failed"
         assert "the saved copy of checkpoints/config is damaged" in job.reason
     else:
-        assert stage.end(job) == "succeeded"
+        assert harness.end(job) == "succeeded"
         assert "is damaged, so the job goes on without work/ckpt/epoch-3" in job.logs()
         assert "found [('epoch-1', 1.0), ('epoch-2', 2.0)]" in job.logs()
-        assert len(job.pull(stage.cluster.covey.folder / "out")) == 3
+        assert len(job.pull(harness.cluster.covey.folder / "out")) == 3
 
 
 @pytest.mark.services
-def test_damaged_code_or_secrets_fail_the_job_by_name(stage):
-    code, secrets = stage.submit("pass", retries=99), stage.submit("pass", secrets={"KEY": "value"}, retries=99)
-    for path in (*(stage.cluster.home / "jobs").glob(f"{code.id}/blobs/*"), *stage.cluster.home.rglob("secrets.json")):
+def test_damaged_code_or_secrets_fail_the_job_by_name(own_harness):
+    harness = own_harness
+    code, secrets = harness.submit("pass", retries=99), harness.submit("pass", secrets={"KEY": "value"}, retries=99)
+    for path in (
+        *(harness.cluster.home / "jobs").glob(f"{code.id}/blobs/*"),
+        harness.cluster.home / "jobs" / secrets.id / "secrets.json",
+    ):
         spoilt = path.read_bytes().replace(b"value", b"valve").replace(b"puppet", b"poppet")
         path.unlink()  # the two jobs share one copy of their code
         path.write_bytes(spoilt)
-    stage.node("n0")
-    assert (stage.end(code), stage.end(secrets)) == ("failed", "failed")
+    harness.node("n0")
+    assert (harness.end(code), harness.end(secrets)) == ("failed", "failed")
     assert "the job's code or inputs" in code.reason
     assert "secrets.json, is damaged" in secrets.reason
 
@@ -378,7 +387,7 @@ def test_a_config_goes_with_its_script_and_a_failure_names_a_file_that_did_not(h
     (tmp_path / "config.yaml").write_text("epochs: 3")
     (tmp_path / "rows.csv").write_text("1")
     (tmp_path / "train.py").write_text(
-        "import pathlib\nprint(open('config.yaml').read())\npathlib.Path(__file__).with_name('rows.csv').read_text()"
+        "import pathlib\nprint(open('config.yaml').read())\n[open(name) for name in ['rows.csv']]"
     )
     job = ScriptJob(tmp_path / "train.py").submit()
     assert (here.end(job), job.logs().startswith("epochs: 3\n")) == ("failed", True)
@@ -400,18 +409,22 @@ def test_a_federated_apps_failure_names_a_file_that_was_not_sent(site, tmp_path,
 
 
 @pytest.mark.services
-def test_a_replica_waits_for_room_on_its_nodes_disk(stage, tmp_path):
+def test_a_replica_waits_for_room_on_its_nodes_disk(harness, tmp_path):
     (tmp_path / "n0").mkdir()
-    stage.node("n0", prefix=in_small_mount(tmp_path / "n0", 2))
-    filler = Path(f"/proc/{stage.cluster.nodes['n0'].pid}/root{tmp_path}/n0/filler")
+    harness.node("n0", prefix=in_small_mount(tmp_path / "n0", 2))
+    filler = Path(f"/proc/{harness.cluster.nodes['n0'].pid}/root{tmp_path}/n0/filler")
     with pytest.raises(OSError, match="No space"):
         filler.write_bytes(bytes(3 << 20))
-    job = stage.submit("Path('m').write_text('weights')")
+    job = harness.submit("Path('m').write_text('weights')")
     wait_until(lambda: job.state == "starting", 60)
     with pytest.raises(TimeoutError):
         job.wait(2, quiet=True)
     filler.unlink()
-    assert (stage.end(job), stage.starts(job), saved(stage.cluster, job)) == ("succeeded", ["primary 1"], ["work/m"])
+    assert (harness.end(job), harness.starts(job), saved(harness.cluster, job)) == (
+        "succeeded",
+        ["primary 1"],
+        ["work/m"],
+    )
 
 
 @pytest.mark.services

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from covey.core.supervisor import ProcessTree
+from covey.core.process.supervisor import ProcessTree
 from covey.jobs import ContainerJob, JobFailed, PackageJob, ScriptJob
 from tests.jobs.test_faults import SAVES_AND_WAITS
 from tests.processes import wait_until
@@ -18,6 +18,8 @@ from tests.processes import wait_until
 pytestmark = pytest.mark.services
 
 SCRIPTS = Path(__file__).with_name("scripts")
+# TensorFlow then does not import Keras, which these scripts do not use, and which doubles the time that it takes.
+NO_KERAS = {"TF_USE_LEGACY_KERAS": "1"}
 
 
 def learned(job):
@@ -35,42 +37,42 @@ def rows(tmp_path):
 
 
 @pytest.mark.parametrize("script", ["mirrored.py", "ddp.py"])
-def test_two_replicas_on_two_nodes_train_one_model(stage, tmp_path, script):
+def test_two_replicas_on_two_nodes_train_one_model(harness, tmp_path, script):
     for name in ("n0", "n1"):
-        stage.node(name)
-    job = ScriptJob(SCRIPTS / script).submit(replicas=2, cpu=2, out=tmp_path / "out")
+        harness.node(name)
+    job = ScriptJob(SCRIPTS / script).submit(replicas=2, cpu=2, env=NO_KERAS, out=tmp_path / "out")
     result = learned(job)
     assert (result["replicas"], result["weights"]) == (2, pytest.approx([1, 2], abs=0.1))
-    assert stage.shown(job)["nodes"] == ["n0", "n1"]
+    assert harness.shown(job)["nodes"] == ["n0", "n1"]
 
 
-def test_a_parameter_server_job_loses_no_step_with_a_worker_and_resumes_after_a_server(stage, tmp_path):
+def test_a_parameter_server_job_loses_no_step_with_a_worker_and_resumes_after_a_server(harness, tmp_path):
     def kill_at(step, replica):
-        stage.see(job, f"step {step}", seconds=120)
+        harness.see(job, f"step {step}", seconds=120)
         os.kill(int(re.search(r"pid (\d+)", job.logs(replica))[1]), signal.SIGKILL)
         wait_until(lambda: len(re.findall(r"^pid", job.logs(replica), re.MULTILINE)) == 2)
         (tmp_path / f"gate-{step}").unlink()
 
     def attempts():
-        return [one["attempts"] for one in stage.shown(job)["replicas"]]
+        return [one["attempts"] for one in harness.shown(job)["replicas"]]
 
-    stage.node("n0")
+    harness.node("n0")
     for step in (3, 6):
         (tmp_path / f"gate-{step}").touch()
     pools = {"worker": {"replicas": 2}, "parameter_server": {}}
     job = ScriptJob(SCRIPTS / "parameter_server.py").submit(
-        pools=pools, cpu=0.5, retries=1, env={"GATE": tmp_path / "gate"}, out=tmp_path / "out"
+        pools=pools, cpu=0.5, retries=1, grace=1, env={"GATE": tmp_path / "gate", **NO_KERAS}, out=tmp_path / "out"
     )
     kill_at(3, "worker-1")
-    stage.see(job, "step 6", seconds=120)
+    harness.see(job, "step 6", seconds=120)
     assert attempts() == [1, 1, 2, 1]
     kill_at(6, "parameter_server-0")
     result = learned(job)
     assert (result["resumed_from"], result["steps"], attempts()) == (6, 10, [2, 1, 2, 2])
 
 
-def test_a_sagemaker_script_gets_its_hyperparameters_and_channels(stage, tmp_path, rows):
-    stage.node("n0")
+def test_a_sagemaker_script_gets_its_hyperparameters_and_channels(harness, tmp_path, rows):
+    harness.node("n0")
     hyperparameters = {"epochs": 60, "learning-rate": 0.05}
     job = ScriptJob("sagemaker_style.py", source=SCRIPTS).submit(
         hyperparameters=hyperparameters, inputs=rows, out=tmp_path / "out"
@@ -83,9 +85,9 @@ def test_a_sagemaker_script_gets_its_hyperparameters_and_channels(stage, tmp_pat
     )
 
 
-def test_a_sagemaker_container_trains_or_says_why_not(stage, tmp_path, rows, podman):
-    stage.engine = podman
-    stage.node("n0")
+def test_a_sagemaker_container_trains_or_says_why_not(harness, tmp_path, rows, podman):
+    harness.engine = podman
+    harness.node("n0")
     recipe = (
         f'FROM {podman.image}\nCOPY train.py /opt/ml/code/\nUSER 1234\nENTRYPOINT ["python3", "/opt/ml/code/train.py"]'
     )
@@ -102,19 +104,19 @@ def test_a_sagemaker_container_trains_or_says_why_not(stage, tmp_path, rows, pod
         ContainerJob("localhost/none").submit().wait()
 
 
-def test_a_project_is_built_and_gets_its_dependencies_and_the_jobs(stage):
-    stage.node("n0")
-    stage.cluster.covey.write(
+def test_a_project_is_built_and_gets_its_dependencies_and_the_jobs(harness):
+    harness.node("n0")
+    harness.cluster.covey.write(
         "project/setup.py",
         "import setuptools; setuptools.setup(name='t', packages=['trainer'], install_requires=['six==1.15.0'])",
     )
-    stage.cluster.covey.write("project/trainer/__init__.py", "")
-    stage.cluster.covey.write("project/trainer/task.py", "import six, idna; print(six.__version__, idna.__version__)")
-    project = stage.cluster.covey.folder / "project"
+    harness.cluster.covey.write("project/trainer/__init__.py", "")
+    harness.cluster.covey.write("project/trainer/task.py", "import six, idna; print(six.__version__, idna.__version__)")
+    project = harness.cluster.covey.folder / "project"
     job = PackageJob(project, "trainer.task", requirements=["idna==3.4"]).submit()
-    assert (stage.end(job), job.logs()) == ("succeeded", "1.15.0 3.4\n")
+    assert (harness.end(job), job.logs()) == ("succeeded", "1.15.0 3.4\n")
     job = PackageJob(project, "trainer.task", requirements=["six==1.14.0"]).submit()
-    assert stage.end(job) == "failed"
+    assert harness.end(job) == "failed"
     assert job.reason.startswith("primary could not start: could not install six==1.14.0, six==1.15.0")
 
 
@@ -141,46 +143,48 @@ def s3(tmp_path, monkeypatch):
         yield system, login
 
 
-def test_inputs_outputs_and_checkpoints_go_through_s3(s3, stage, tmp_path, monkeypatch):
+def test_inputs_outputs_and_checkpoints_go_through_s3(s3, harness, tmp_path, monkeypatch):
     system, login = s3
     system.pipe({"bucket/data/a/rows.csv": b"1,2", "bucket/run/unrelated": b""})
-    stage.node("n0")
+    harness.node("n0", env=login)
+    keyless = harness.submit("pass", inputs={"train": "s3://bucket/data"})
+    assert (harness.end(keyless), "its owner gives --pass-env AWS_ACCESS_KEY_ID" in keyless.reason) == ("failed", True)
     code = '(model / "copy [1].csv").write_text(Path(os.environ["SM_CHANNEL_TRAIN"], "a/rows.csv").read_text())\n'
-    job = stage.submit(
+    job = harness.submit(
         code + SAVES_AND_WAITS, inputs={"train": "s3://bucket/data"}, out="s3://bucket/run", secrets=login
     )
     wait_until(lambda: system.exists("bucket/run/checkpoints/step"), 60)
-    stage.cluster.kill(stage.cluster.nodes["n0"])
-    stage.node("n0")
-    assert (stage.end(job), job.logs().splitlines()[-1]) == ("succeeded", "resumed from 7")
+    harness.cluster.kill(harness.cluster.nodes["n0"])
+    harness.node("n0")
+    assert (harness.end(job), job.logs().splitlines()[-1]) == ("succeeded", "resumed from 7")
     assert [path for path in system.find("bucket/run") if "/.covey" not in path] == [
         "bucket/run/checkpoints/step",
         "bucket/run/model/copy [1].csv",
         "bucket/run/unrelated",
     ]
-    stage.cluster("pull", job.id, "--out", "pulled", env=stage.cluster.env | login)
+    harness.cluster("pull", job.id, "--out", "pulled", env=harness.cluster.env | login)
     assert (tmp_path / "pulled/model/copy [1].csv").read_text() == "1,2"
 
-    second = stage.submit("pass", out="s3://bucket/run", secrets=login)
-    assert (stage.end(second), f"holds the files of job {job.id}" in second.reason) == ("failed", True)
+    second = harness.submit("pass", out="s3://bucket/run", secrets=login)
+    assert (harness.end(second), f"holds the files of job {job.id}" in second.reason) == ("failed", True)
     code = 'print("found", os.path.getmtime(checkpoints / "step"))'
-    second = stage.submit(code, out="s3://bucket/run", secrets=login, resume=True, force=True)
-    assert stage.end(second) == "succeeded"
+    second = harness.submit(code, out="s3://bucket/run", secrets=login, resume=True, force=True)
+    assert harness.end(second) == "succeeded"
     assert f"found {(tmp_path / 'pulled/checkpoints/step').stat().st_mtime}" in second.logs()
     system.pipe("bucket/run/checkpoints/step", b"6")
-    said = stage.cluster("pull", job.id, "--out", "again", env=stage.cluster.env | login, status=1).stderr
+    said = harness.cluster("pull", job.id, "--out", "again", env=harness.cluster.env | login, status=1).stderr
     assert f"are job {second.id}'s, not job {job.id}'s" in said
-    said = stage.cluster("pull", second.id, "--out", "again", env=stage.cluster.env | login, status=1).stderr
+    said = harness.cluster("pull", second.id, "--out", "again", env=harness.cluster.env | login, status=1).stderr
     assert "damaged or missing, and were not fetched: checkpoints/step." in said
 
-    lost = stage.submit('(model / "m").write_text("weights")', out="s3://no-such-bucket/run", secrets=login)
-    assert (stage.end(lost), lost.logs().count("began")) == ("failed", 0)
+    lost = harness.submit('(model / "m").write_text("weights")', out="s3://no-such-bucket/run", secrets=login)
+    assert (harness.end(lost), lost.logs().count("began")) == ("failed", 0)
     assert lost.reason.startswith("primary could not start: cannot use s3://no-such-bucket/run")
 
     system.mkdir("doomed")
-    lost = stage.submit('until("gone"); (model / "m").write_text("weights")', out="s3://doomed/run", secrets=login)
-    stage.see(lost, "began")
+    lost = harness.submit('until("gone"); (model / "m").write_text("weights")', out="s3://doomed/run", secrets=login)
+    harness.see(lost, "began")
     system.rm("doomed", recursive=True)
-    stage.open("gone")
-    assert (stage.end(lost), lost.reason.endswith("The coordinator has them, for `covey pull`")) == ("failed", True)
+    harness.open("gone")
+    assert (harness.end(lost), lost.reason.endswith("The coordinator has them, for `covey pull`")) == ("failed", True)
     assert [path.read_text() for path in lost.pull(tmp_path / "rescued")] == ["weights"]

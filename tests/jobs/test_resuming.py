@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from covey.core.errors import UsageError
-from covey.protocol import url_outputs
-from covey.protocol.parameter_record import ParameterRecord
+from covey.protocol.job_files import url_outputs
+from covey.protocol.job_files.parameter_record import ParameterRecord
 from covey.protocol.parameters import FILE, JobParameters
 
 OPTIONS = {

@@ -13,16 +13,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.cli.submit import submit
-from covey.core import units
 from covey.core.errors import UsageError
+from covey.core.text import units
 from covey.jobs import ContainerJob, PackageJob, ScriptJob, job_file
-from covey.jobs.options import Options, pools_of, scheduling_of
-from tests.jobs.stage import PUPPET, aim_at
+from covey.jobs.options import SubmitOptions, pools_of, scheduling_of
+from tests.jobs.harness import PUPPET, aim_at
 from tests.processes import living, wait_until, with_words
 
 
 def test_each_argument_of_submit_is_a_flag():
-    assert set(Options.__annotations__) - set(inspect.signature(submit).parameters) == {"args"}
+    assert set(SubmitOptions.__annotations__) - set(inspect.signature(submit).parameters) == {"args"}
 
 
 @pytest.mark.parametrize(
@@ -132,8 +132,9 @@ def test_a_wrong_job_file_is_refused(covey, text, message):
     assert message in covey("submit", "job.toml", status=2).stderr
 
 
-def test_flags_add_to_a_job_file_and_the_commands_show_the_job(covey, stage):
-    stage.node("n0")
+def test_flags_add_to_a_job_file_and_the_commands_show_the_job(covey, own_harness):
+    harness = own_harness
+    harness.node("n0")
     covey.write("job/data/rows", "1")
     covey.write("job/helper.py", "NAME = 'helper'")
     covey.write(
@@ -147,18 +148,18 @@ def test_flags_add_to_a_job_file_and_the_commands_show_the_job(covey, stage):
     covey.write(
         "job/job.toml", 'script = "train.py"\nargs = ["old"]\ntimeout = "1h"\n[env]\nA = 1\n[inputs]\ntrain = "data"'
     )
-    done = stage.cluster(
+    done = harness.cluster(
         "submit", "job/job.toml", "--env", "B=2", "--pool", "evaluator:cpu=0.5", "--", "--new", "x.toml"
     )
     assert "[primary] helper ['--new', 'x.toml'] 1 2" in done.stderr
     assert "job.toml" not in done.stderr
     assert (done.stdout, (covey.folder / "runs/train-1/model/m").exists()) == ("runs/train-1\n", True)
-    (job,) = stage.cluster.json("jobs")
+    (job,) = harness.cluster.json("jobs")
     assert (job["kind"], job["scheduling"]["timeout"]) == ("custom", 3600)
-    assert "evaluator-0  n0" in stage.cluster("show", job["id"]).stdout
-    assert stage.cluster("logs", job["id"], "--replica", "primary").stdout.startswith("helper")
-    assert "it has primary, evaluator-0" in stage.cluster("logs", job["id"], "--replica", "x", status=2).stderr
-    assert "2 CPUs" in stage.cluster("nodes").stdout
+    assert "evaluator-0  n0" in harness.cluster("show", job["id"]).stdout
+    assert harness.cluster("logs", job["id"], "--replica", "primary").stdout.startswith("helper")
+    assert "it has primary, evaluator-0" in harness.cluster("logs", job["id"], "--replica", "x", status=2).stderr
+    assert "2 CPUs" in harness.cluster("nodes").stdout
 
 
 @pytest.mark.services
@@ -204,7 +205,7 @@ def test_with_no_coordinator_a_job_ends_with_the_command_and_resumes(covey, stra
     assert process.stderr.readline() == "training\n"
     tree = psutil.Process(process.pid).children(recursive=True)
     if how == "coordinator":
-        with_words("cli.private", tree)[0].kill()
+        with_words("local.private_coordinator", tree)[0].kill()
     else:
         process.send_signal(getattr(signal, how))
     assert process.wait(30) == {"SIGINT": 130, "SIGKILL": -9, "coordinator": 1}[how]

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from covey.coordinator.tls import Authority
-from covey.core import files
+from covey.coordinator.tls import CertificateAuthority
 from covey.core.errors import CoveyError, Damaged
+from covey.core.storage import files
 from covey.node import identity
-from covey.node.device.diary import Diary, Parcel
-from covey.protocol.messages import Report
+from covey.node.device.diary import Diary, PendingResult
+from covey.protocol.messages import TaskReport
 from covey.runtimes.ledger import FolderLedger
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -32,7 +32,7 @@ def assert_refused_or_unchanged(path, read, flips=400):
 
 
 def test_a_nodes_identity(tmp_path):
-    me = identity.Identity(server="https://hub:1", name="nörth", credential="covey_ab", joined=True, key="ab" * 32)
+    me = identity.NodeIdentity(server="https://hub:1", name="nörth", credential="covey_ab", joined=True, key="ab" * 32)
     identity.write(tmp_path / "node.json", me)
     assert_refused_or_unchanged(
         tmp_path / "node.json", lambda: identity.establish(tmp_path, None, None, None, None, as_device=True), 1500
@@ -47,7 +47,7 @@ def test_a_runtimes_ledger(tmp_path):
 
 def test_a_coordinators_key(tmp_path):
     def read():
-        authority = Authority(tmp_path)
+        authority = CertificateAuthority(tmp_path)
         return authority.fingerprint, authority._key.private_numbers()
 
     read()
@@ -60,7 +60,8 @@ def test_a_file_with_a_trailer(tmp_path, size):
         with path.open("rb") as file:
             return files.verified_size(file)
 
-    files.write(path := tmp_path / "state", files.with_checksum([bytes(size)]), durable=False)
+    path = tmp_path / "state"
+    files.write(path, files.with_checksum([bytes(size)]), durable=False)
     assert read() == size
     assert_refused_or_unchanged(path, read, 50)
     path.write_bytes(b"")
@@ -72,13 +73,16 @@ def test_a_file_with_a_trailer(tmp_path, size):
 def test_a_devices_diary_is_set_aside(tmp_path, spoil):
     path = tmp_path / "device.db"
     with closing(Diary(path)) as diary:
-        diary.record(Parcel(task="t", job="the-job", opening="o", round=1, has_sequel=False, report=Report()), 1)
+        diary.record(
+            PendingResult(task="t", job="the-job", opening="o", round=1, has_sequel=False, report=TaskReport()), 1
+        )
     with closing(Diary(path)) as diary:
-        assert (diary.damage, diary.parcel().job) == (None, "the-job")
-    path.write_bytes(spoiled := spoil(path.read_bytes()))
+        assert (diary.damage, diary.pending_result().job) == (None, "the-job")
+    spoiled = spoil(path.read_bytes())
+    path.write_bytes(spoiled)
     with closing(Diary(path)) as diary:
         assert "damaged" in diary.damage
-        assert diary.parcel() is None
+        assert diary.pending_result() is None
     assert (tmp_path / "device.damaged").read_bytes() == spoiled
     with closing(Diary(path)) as diary:
         assert diary.damage is None

@@ -3,13 +3,13 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from covey.core import files
-from covey.node.storage import JobFolder, add_checksums
+from covey.core.storage import files
+from covey.node.storage import NodeJobFolder, add_checksums
 
 
 @given(st.lists(st.sampled_from(["accepted", "refused", "commit", "crash"]), max_size=30))
 def test_no_state_that_a_call_can_name_is_pruned_and_the_rest_is(tmp_path_factory, history):
-    folder = JobFolder(tmp_path_factory.mktemp("job"))
+    folder = NodeJobFolder(tmp_path_factory.mktemp("job"))
     folder.create()
     commits, committed, pending = 0, None, None
     for step in history:
@@ -27,14 +27,16 @@ def test_no_state_that_a_call_can_name_is_pruned_and_the_rest_is(tmp_path_factor
             earlier = {path.name for path in folder.state("").iterdir() if not path.name.startswith(f"{epoch}-")}
             assert earlier == {committed} - {None}
             assert pending is None or folder.state(pending).exists()
-            folder.state(version := folder.new_version(epoch)).touch()
+            version = folder.new_version(epoch, b"secret", "digest")
+            folder.state(version).touch()
             pending = version if step == "accepted" else pending
 
 
 def test_states_and_vaults_of_format_1_get_one_checksum_however_often_that_is_tried(tmp_path):
-    folder = JobFolder(tmp_path / "job")
+    folder = NodeJobFolder(tmp_path / "job")
     folder.create()
-    for path in (paths := (folder.state("1-1-a"), folder.vault("secret"))):
+    paths = (folder.state("1-1-a"), folder.vault("secret"))
+    for path in paths:
         path.write_bytes(b"kept")
     for _ in range(2):
         add_checksums(tmp_path)
@@ -42,7 +44,7 @@ def test_states_and_vaults_of_format_1_get_one_checksum_however_often_that_is_tr
 
 
 def test_states_that_a_streams_tasks_may_yet_bring_are_kept(tmp_path):
-    folder = JobFolder(tmp_path)
+    folder = NodeJobFolder(tmp_path)
     folder.create()
     for version in ("1-1-a", "1-2-b", "1-3-c", "1-10-d"):
         folder.state(version).touch()
@@ -51,7 +53,7 @@ def test_states_that_a_streams_tasks_may_yet_bring_are_kept(tmp_path):
 
 
 def test_states_that_a_resumed_run_may_start_from_are_kept(tmp_path):
-    folder = JobFolder(tmp_path)
+    folder = NodeJobFolder(tmp_path)
     folder.create()
 
     def perform(state, epoch, loop, round, keeps=()):

@@ -1,7 +1,7 @@
 import pytest
 
 from covey.protocol.advice import plateau, suggestions
-from covey.protocol.training import Record, Throughput
+from covey.protocol.training import Throughput, TrainingRecord
 
 
 def sizes(rates, seconds=100):
@@ -23,6 +23,6 @@ def test_the_plateau_is_where_no_larger_size_has_paid(rates, enough):
 
 
 def test_a_size_counts_once_its_runs_add_up_to_a_minute():
-    run = Record(peak_memory=1 << 30, throughput=sizes({2: 100, 4: 101}, seconds=40))
+    run = TrainingRecord(peak_memory=1 << 30, throughput=sizes({2: 100, 4: 101}, seconds=40))
     assert suggestions([run], on_nodes=True) == ["memory has peaked at 1G on a node; ask for --memory 1280M"]
     assert suggestions([run, run], on_nodes=True)[1].endswith("so use --nnodes 1 --nproc-per-node 2")

@@ -11,7 +11,8 @@ def train(x, y, folder, gpu):
     assert not gpu, "NumPy finds no GPU"
     w, losses = np.zeros(x.shape[1]), []
     for _ in range(20):
-        losses.append(np.mean((error := x @ w - y) ** 2))
+        error = x @ w - y
+        losses.append(np.mean(error**2))
         w -= float(os.environ.get("RATE", 0.3)) * x.T @ error / len(x)
     np.save(folder / "w.npy", w)
     return losses, x @ w, x @ np.load(folder / "w.npy")
@@ -30,9 +31,8 @@ def all_reduce(share, gpu):
             peer.send_bytes(share)
             total = np.frombuffer(peer.recv_bytes(), np.float32)
         else:
-            peer.send_bytes(
-                total := share + np.frombuffer(peer.recv_bytes(), np.float32) * int(os.environ.get("GAIN", 1))
-            )
+            total = share + np.frombuffer(peer.recv_bytes(), np.float32) * int(os.environ.get("GAIN", 1))
+            peer.send_bytes(total)
         return lambda: total
 
     return "sockets", add_up

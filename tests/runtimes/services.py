@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from covey.core.supervisor import ProcessTree
+from covey.core.process.supervisor import ProcessTree
 from tests.processes import wait_until
 
 
@@ -41,7 +41,8 @@ def registry(folder, *, locked=False, prefix=()):
         pytest.skip("needs Debian's docker-registry and skopeo")
     folder.mkdir(exist_ok=True)
     settings = {"version": "0.1", "storage": {"filesystem": {"rootdirectory": str(folder)}}}
-    settings["http"] = {"addr": (host := f"127.0.0.1:{free_port()}")}
+    host = f"127.0.0.1:{free_port()}"
+    settings["http"] = {"addr": host}
     if locked:
         (folder / "users").touch()
         settings["auth"] = {"htpasswd": {"realm": "tests", "path": str(folder / "users")}}

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from covey.node.replicas.overwrites import GUARD, SharedFolders
+from covey.node.replicas.job_files.overwrites import GUARD, SharedFolders
 
 
 @pytest.fixture

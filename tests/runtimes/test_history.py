@@ -7,13 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.core.errors import CoveyError
-from covey.protocol.runtimes import Build, Promotion, Result, Rollback, Runtime
+from covey.protocol.runtimes import Build, CheckResult, Promotion, Rollback, Runtime
 from covey.protocol.specs import Bundle
-from covey.protocol.states import Check, Stage
-from covey.runtimes import registry, uv
+from covey.protocol.states import Check, PromotionStage
 from covey.runtimes.checking.contracts import nccl_transport
-from covey.runtimes.checking.subject import Failure
-from covey.runtimes.history import History
+from covey.runtimes.checking.subject import CheckFailed
+from covey.runtimes.execution import uv
+from covey.runtimes.execution.containers import registry
+from covey.runtimes.history import RuntimeHistory
 from covey.runtimes.ledger import FolderLedger
 
 NOW = datetime(2027, 1, 1, tzinfo=UTC)
@@ -26,10 +27,10 @@ def build(digest):
 
 
 def result(digest, verdict, until=None):
-    return Result(digest=digest, check=Check.UNIT, key="0" * 64, verdict=verdict, detail="", until=until)
+    return CheckResult(digest=digest, check=Check.UNIT, key="0" * 64, verdict=verdict, detail="", until=until)
 
 
-digests, stages = st.sampled_from(DIGESTS), st.sampled_from([Stage.GAMMA, Stage.PRODUCTION])
+digests, stages = st.sampled_from(DIGESTS), st.sampled_from([PromotionStage.GAMMA, PromotionStage.PRODUCTION])
 entries = st.one_of(
     st.builds(result, digests, st.sampled_from(["passed", "passed", "failed", "skipped"])),
     st.builds(lambda digest, stage: Promotion(digest=digest, stage=stage), digests, stages),
@@ -39,16 +40,20 @@ entries = st.one_of(
 
 @given(st.lists(entries, min_size=20, max_size=60))
 def test_a_build_is_promoted_exactly_when_it_has_passed_and_keeps_the_order_of_stages(tried):
-    history, last_said, stacks = History("tiny", [*map(build, DIGESTS)]), {}, {Stage.GAMMA: [], Stage.PRODUCTION: []}
+    history, last_said, stacks = (
+        RuntimeHistory("tiny", [*map(build, DIGESTS)]),
+        {},
+        {PromotionStage.GAMMA: [], PromotionStage.PRODUCTION: []},
+    )
     for entry in tried:
         is_taken = not history.objection(entry, NOW)
         history.entries.extend([entry] * is_taken)
-        if isinstance(entry, Result):
+        if isinstance(entry, CheckResult):
             last_said |= {entry.digest: entry.verdict} if entry.verdict != "skipped" else {}
             continue
         stack = stacks[entry.stage]
         if isinstance(entry, Promotion):
-            is_next = entry.stage is Stage.GAMMA or entry.digest in stacks[Stage.GAMMA]
+            is_next = entry.stage is PromotionStage.GAMMA or entry.digest in stacks[PromotionStage.GAMMA]
             assert is_taken == (last_said.get(entry.digest) == "passed" and is_next)
             stack[:] = [*(one for one in stack if one != entry.digest), entry.digest] if is_taken else stack
         else:
@@ -58,19 +63,19 @@ def test_a_build_is_promoted_exactly_when_it_has_passed_and_keeps_the_order_of_s
 
 
 def test_a_pass_that_has_lapsed_counts_as_not_run():
-    history = History("tiny", [build(DIGESTS[0]), result(DIGESTS[0], "passed", NOW + timedelta(1))])
-    promotion = Promotion(digest=DIGESTS[0], stage=Stage.GAMMA)
+    history = RuntimeHistory("tiny", [build(DIGESTS[0]), result(DIGESTS[0], "passed", NOW + timedelta(1))])
+    promotion = Promotion(digest=DIGESTS[0], stage=PromotionStage.GAMMA)
     assert history.objection(promotion, NOW) is None
     assert "not lately" in history.objection(promotion, NOW + timedelta(2))
 
 
 def test_a_fully_versioned_tag_goes_to_no_other_build():
     def promotion(digest, tag, revision):
-        return Promotion(digest=digest, stage=Stage.GAMMA, tags=[tag], revision=revision)
+        return Promotion(digest=digest, stage=PromotionStage.GAMMA, tags=[tag], revision=revision)
 
     first, second = DIGESTS
     passes = [result(digest, "passed") for digest in DIGESTS]
-    history = History("tiny", [*map(build, DIGESTS), *passes, promotion(first, "2.{revision}", 1)])
+    history = RuntimeHistory("tiny", [*map(build, DIGESTS), *passes, promotion(first, "2.{revision}", 1)])
     for tag in ("2.{revision}", "2.1"):  # from a promotion at the same time, and from a template that moves
         assert "never moves" in history.objection(promotion(second, tag, 1), NOW)
     assert not history.objection(promotion(second, "2.{revision}", 2), NOW)
@@ -79,8 +84,8 @@ def test_a_fully_versioned_tag_goes_to_no_other_build():
 
 def test_dropping_a_check_does_not_undo_its_failure():
     lenient = build(DIGESTS[0]).model_copy(update={"checks": []})
-    history = History("tiny", [build(DIGESTS[0]), result(DIGESTS[0], "failed"), lenient])
-    assert "unit failed" in history.objection(Promotion(digest=DIGESTS[0], stage=Stage.GAMMA), NOW)
+    history = RuntimeHistory("tiny", [build(DIGESTS[0]), result(DIGESTS[0], "failed"), lenient])
+    assert "unit failed" in history.objection(Promotion(digest=DIGESTS[0], stage=PromotionStage.GAMMA), NOW)
 
 
 def test_a_bundles_signature_covers_its_runtime():
@@ -92,7 +97,7 @@ def test_a_stored_ledger_of_format_1_opens_and_a_later_one_is_left_alone(tmp_pat
     shutil.copytree(Path(__file__).parents[1] / "stored/runtimes-1", tmp_path, dirs_exist_ok=True)
     history = FolderLedger(tmp_path).history("tiny")
     assert {entry.type for entry in history.entries} == {"build", "result", "promotion", "rollback"}
-    assert history.current(Stage.PRODUCTION) != history.current(Stage.GAMMA)
+    assert history.current(PromotionStage.PRODUCTION) != history.current(PromotionStage.GAMMA)
     (tmp_path / "tiny.json").write_text('{"format": 2, "entries": []}')
     with pytest.raises(CoveyError, match="needs a newer Covey"):
         FolderLedger(tmp_path).add("tiny", build(DIGESTS[0]))
@@ -112,18 +117,18 @@ def test_nccls_transport_is_read_from_its_log():
     efa = "host:1:1 [0] NCCL INFO NET/OFI Selected Provider is efa (found 4 nics)\n" + said.format("AWS Libfabric")
     found = [nccl_transport(log) for log in (efa, said.format("IB"), said.format("Socket"))]
     assert found == ["NCCL over EFA", "NCCL over InfiniBand", "NCCL over TCP"]
-    with pytest.raises(Failure):
+    with pytest.raises(CheckFailed):
         nccl_transport("")
 
 
 @pytest.mark.parametrize(
     ("said", "kind"),
     [
-        ("pull access denied for x, repository does not exist or may require 'docker login'", registry.Denied),
+        ("pull access denied for x, repository does not exist or may require 'docker login'", registry.AccessDenied),
         ("manifest for example.org:5000/x:1 not found", registry.NotFound),
-        ("received unexpected HTTP status: 503 Service Unavailable", registry.Down),
+        ("received unexpected HTTP status: 503 Service Unavailable", registry.RegistryDown),
         ("x509: certificate signed by unknown authority", registry.RegistryError),
     ],
 )
 def test_a_registrys_troubles_are_told_apart(said, kind):
-    assert type(registry.trouble_in(said, "could not pull")) is kind
+    assert type(registry.error_from(said, "could not pull")) is kind

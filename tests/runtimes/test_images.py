@@ -13,13 +13,14 @@ from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 from safetensors.numpy import load
 
+from tests.containers import with_one_docker
 from tests.processes import living, wait_until, with_words
 from tests.runtimes import services
 
 pytestmark = [pytest.mark.services, pytest.mark.timeout(600)]
 
 SCRIPT = """
-    import json, os, pathlib, sys, numpy
+    import json, os, pathlib, sys, numpy, covey
     told = {"user": os.getuid(), "prefix": sys.prefix, "runtime": os.environ["COVEY_RUNTIME"]}
     pathlib.Path(os.environ["AIP_MODEL_DIR"], "told.json").write_text(json.dumps(told))
 """
@@ -40,9 +41,19 @@ APP = """
         return Result(model)
 
     @app.server
-    def main(run):
+    def main(run, api_key="", start=os.devnull):
         assert sys.prefix == "/opt/covey-runtime/venv"
+        print("given", api_key, len(api_key), open(start).read())
         return FedAvg().fit(run, train, {"w": np.zeros(3)}, rounds=12)
+"""
+# While a runtime is built on it, this base makes the image's own Covey unusable, and takes out the one package that
+# the images of Covey 0.1 lack.
+OUTDATED = """
+import pathlib, shutil, sys
+if "finish.py" in str(sys.orig_argv):
+    root = pathlib.Path("/opt/covey-runtime")
+    (root / "source/covey/__init__.py").write_text("raise SystemExit('the Covey of the image has run')")
+    shutil.rmtree(root / "venv/lib/python3.11/site-packages/yaml")
 """
 BROKEN = """FROM localhost/covey-test:base
 COPY sitecustomize.py /usr/lib/python3.11/
@@ -64,8 +75,12 @@ def verdicts(results):
     return {check: result["verdict"] for check, result in results.items()}
 
 
+def outdated_base(engine):
+    return engine.build("FROM localhost/covey-test:base\nCOPY s /usr/lib/python3.11/sitecustomize.py", {"s": OUTDATED})
+
+
 def test_an_image_is_built_checked_promoted_and_run(team, covey, cluster, podman, registry):
-    team.describe()
+    team.describe(base=outdated_base(podman))
     cluster.start_server(env=podman.env)
     covey.write("data/.keep", "")
     np.save(covey.folder / "data/x.npy", np.random.default_rng(0).normal(size=(50, 3)))
@@ -119,10 +134,12 @@ def test_an_image_is_built_checked_promoted_and_run(team, covey, cluster, podman
     assert json.loads((covey.folder / "elastic/model/told.json").read_text()) == told
 
     covey.write("app.py", APP.replace('"data/x.npy"', f'"{covey.folder}/data/x.npy"'))
-    team("run", "app.py", "--runtime=tiny", "--clients=2", "--out=federated")
+    given = ("--set=api_key=made-up", f"--server-file=start={covey.write('start.txt', 'a model')}")
+    team("run", "app.py", "--runtime=tiny", "--clients=2", "--out=federated", *given)
     model = (covey.folder / "federated/model.safetensors").read_bytes()
     np.testing.assert_allclose(load(model)["w"], [1, -2, 3], atol=0.05)
-    assert "[n0] training as 10001" in cluster.job_log(cluster.json("jobs")[0]["id"])
+    log = cluster.job_log(cluster.json("jobs")[0]["id"])
+    assert ("[n0] training as 10001" in log, "given *** 7 a model" in log) == (True, True)
     wait_until(lambda: not podman.containers(), 60)
     assert [path.stat().st_uid for path in covey.folder.glob("n?/out/*/**/mark")] == [10001, 10001]
 
@@ -206,8 +223,9 @@ def test_a_failed_or_cancelled_build_leaves_no_tag_and_says_what_the_registry_di
     assert team.listed("slow")["dev"] is team.listed()["dev"] is None
 
 
+@with_one_docker
 def test_docker_builds_an_image_that_runs_here_with_no_coordinator_and_pushes_it(team, covey, docker):
-    team.describe(checks=["sanity", "telemetry"])
+    team.describe(base=outdated_base(docker), checks=["sanity", "telemetry"])
     team.env |= docker.env
     digest = team.build()
     assert verdicts(team.test()) == {"sanity": "passed", "telemetry": "passed"}

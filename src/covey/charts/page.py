@@ -51,6 +51,11 @@ def report(title: str, data: Mapping[str, Any]) -> str:
     )
 
 
+def data_in(report: str) -> Any:
+    """The data that a report was made from. Raises `ValueError` for any other page."""
+    return json.loads(report.partition('<script type="application/json" id="run">')[2].partition("</script>")[0])
+
+
 def _read(*names: str) -> str:
     return "\n".join((ASSETS / name).read_text(encoding="utf-8") for name in names)
 

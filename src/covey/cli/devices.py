@@ -5,16 +5,17 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from covey.cli.connection import cell, print_json, print_table
+from covey.cli.output import cell, print_json, print_table
+from covey.core.console.terminal import printable
 from covey.core.errors import counted
-from covey.core.terminal import printable
-from covey.protocol.link import Link, Rejected
-from covey.protocol.phases import FUNNEL_STEPS, Outcome, spell
+from covey.protocol.client.link import Link, Rejected
+from covey.protocol.phases import FUNNEL_STEPS, PhaseOutcome, spell
 
 _SHOWN_PASSES = 5
 
 
 def as_nodes(link: Link) -> list[dict[str, Any]]:
+    """Fetch all devices, with the fields that a node's row has."""
     found: list[dict[str, Any]] = []
     with suppress(Rejected):  # an older coordinator has none
         while page := link.call("GET", f"/v1/devices?after={urllib.parse.quote(found[-1]['name'] if found else '')}"):
@@ -23,6 +24,7 @@ def as_nodes(link: Link) -> list[dict[str, Any]]:
 
 
 def funnels(link: Link, job: str) -> list[dict[str, Any]]:
+    """Fetch a job's funnels: for each round, how many devices got as far as each step."""
     found: list[dict[str, Any]] = []
     with suppress(Rejected):
         while page := link.call("GET", f"/v1/jobs/{job}/funnels?offset={len(found)}"):
@@ -31,6 +33,7 @@ def funnels(link: Link, job: str) -> list[dict[str, Any]]:
 
 
 def as_event(funnel: dict[str, Any], job: str) -> dict[str, Any]:
+    """A funnel in the shape of an event, for `covey events --json`."""
     message = f"round {funnel['round']}: " + ", ".join(f"{funnel[step]} {step}" for step in FUNNEL_STEPS)
     return {
         "id": None,
@@ -44,6 +47,7 @@ def as_event(funnel: dict[str, Any], job: str) -> dict[str, Any]:
 
 
 def print_funnels(found: list[dict[str, Any]]) -> None:
+    """Print a row for each funnel."""
     rows = [
         {
             **funnel,
@@ -56,14 +60,15 @@ def print_funnels(found: list[dict[str, Any]]) -> None:
     print_table(rows, ("round", "task", "goal", *FUNNEL_STEPS, "lost"), False)
 
 
-def print_standing(link: Link, job: str, name: str, as_json: bool) -> None:
-    standing = link.call("GET", f"/v1/jobs/{job}/devices/{urllib.parse.quote(name, safe='', errors='replace')}")
+def print_device(link: Link, job: str, name: str, as_json: bool) -> None:
+    """Print what a device has contributed to a job, why it is not contributing, and its latest passes."""
+    status = link.call("GET", f"/v1/jobs/{job}/devices/{urllib.parse.quote(name, safe='', errors='replace')}")
     if as_json:
-        return print_json(standing)
-    count, seen = standing["contributions"], standing["seen"]
+        return print_json(status)
+    count, seen = status["contributions"], status["seen"]
     heard = f"was last heard at {cell('time', seen)}" if seen else "has not been heard since the coordinator started"
     print(printable(f"{name} has contributed {counted(count, 'time')}, and {heard}"))
-    for line in standing["why"]:
+    for line in status["why"]:
         print(f"  {cell('why', line)}")
     rows = [
         {
@@ -72,9 +77,9 @@ def print_standing(link: Link, job: str, name: str, as_json: bool) -> None:
             "event": spell(event["phase"], event["outcome"], event["detail"])
             + (f", {one['times']} times" if one["times"] > 1 and event is one["events"][-1] else ""),
         }
-        for one in standing["passes"][-_SHOWN_PASSES:]
+        for one in status["passes"][-_SHOWN_PASSES:]
         for event in one["events"]
-        if event["outcome"] != Outcome.STARTED
+        if event["outcome"] != PhaseOutcome.STARTED
     ]
     if rows:
         print()

@@ -1,10 +1,10 @@
-"""`covey doctor`."""
+"""`covey doctor`, which prints what `covey.diagnostics` finds."""
 
 import sys
 from itertools import chain
 
-from covey.cli.connection import AsJson, Server, cell, print_json
-from covey.cli.reporting import FAILED, reported
+from covey.cli.output import AsJson, Server, cell, print_json
+from covey.core.console.reporting import FAILED, reported
 
 
 def doctor(as_json: AsJson = False, server: Server = None) -> None:
@@ -15,7 +15,7 @@ def doctor(as_json: AsJson = False, server: Server = None) -> None:
     Example: covey doctor --server example.org
     """
     with reported():
-        from covey.cli.checkup import coordinator, machine
+        from covey.diagnostics import coordinator, machine
 
         found = []
         for finding in chain(machine.findings(), coordinator.findings(server)):

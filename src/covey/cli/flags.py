@@ -10,6 +10,7 @@ from covey.core.errors import UsageError
 
 
 def option(metavar: str, help: str, *names: str) -> Any:
+    """A flag that takes a value. Without `names`, it is named after its parameter."""
     return typer.Option(*names, metavar=metavar, help=help)
 
 
@@ -42,7 +43,9 @@ Mounts = Annotated[
         "--mount", metavar="PATH", exists=True, help="Federated tasks in a runtime's image may read it. Repeatable."
     ),
 ]
-Source = Annotated[Path | None, option("DIR", "Send all of this folder with the script.")]
+PassEnv = Annotated[list[str] | None, option("NAME", "One of your variables, for all jobs to inherit. Repeatable.")]
+Source = Annotated[Path | None, option("DIR", "Send this folder's code and configuration with the script.")]
+Include = Annotated[list[str] | None, option("PATTERN", "Send these files too, though they are not code. Repeatable.")]
 Requirements = Annotated[
     list[str] | None,
     option("PACKAGE", "A package, or a requirements.txt. Repeatable.", "--requirement", "--requirements"),
@@ -62,6 +65,7 @@ MLflow = Annotated[str | None, option("URI", "Also send the metrics to this MLfl
 
 
 def read(flag: str, reader: Callable[[Any], Any], given: object) -> Any:
+    """Parse a flag's value with `reader`. An error names the flag."""
     try:
         return reader(given)
     except UsageError as error:

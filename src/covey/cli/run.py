@@ -1,32 +1,36 @@
-"""`covey run`."""
+"""`covey run`: its flags, and the choice between a simulation and a coordinator."""
 
 import json
 import os
-import sys
+import re
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from covey.cli import flags, inside
-from covey.cli.connection import Server
-from covey.cli.reporting import reported, stop_after, stop_on_signals
-from covey.cli.tracking.feeds import Trackers
-from covey.cli.watch import RunWatch
-from covey.core import runs, supervisor, units
+from covey.cli import flags
+from covey.cli.output import Server
+from covey.core.console.reporting import reported, stop_after, stop_on_signals
+from covey.core.console.terminal import name_from
 from covey.core.errors import UsageError
-from covey.core.hardware import BRIEF_BLAS_SPIN
-from covey.core.pairs import guess, split_pairs
-from covey.core.terminal import name_from
+from covey.core.process.hardware import BRIEF_BLAS_SPIN
+from covey.core.storage import places, runs
+from covey.core.text import units
+from covey.core.text.pairs import guess, split_pairs
+from covey.jobs.tracking.trackers import Trackers
+from covey.local import in_runtime
+from covey.local.run_watch import RunWatch
 from covey.protocol.states import JOURNAL
 
 if TYPE_CHECKING:
-    from covey.federated.source import AppFile
-    from covey.flower.project import Project
+    from covey.federated.lifecycle.source import AppFile
+    from covey.flower.project import FlowerProject
+    from covey.jobs.app_files import AppFiles
 
 
-class _Venue(StrEnum):
+class _ClientKind(StrEnum):
     nodes = "nodes"
     devices = "devices"
 
@@ -54,6 +58,11 @@ def run(
         list[str] | None,
         typer.Option(metavar="PAIRS", help="For a Flower app: settings as `flwr run` takes them. Repeatable."),
     ] = None,
+    include: flags.Include = None,
+    server_file: Annotated[
+        list[str] | None,
+        flags.option("NAME=PATH", "As --set, and sends the file to the server function alone. Repeatable."),
+    ] = None,
     name: flags.Name = None,
     out: flags.Out = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the last committed round.")] = False,
@@ -71,7 +80,8 @@ def run(
     ] = None,
     server: Server = None,
     on: Annotated[
-        _Venue | None, typer.Option(case_sensitive=False, help="With a coordinator; by default, those that are enough.")
+        _ClientKind | None,
+        typer.Option(case_sensitive=False, help="With a coordinator; by default, those that are enough."),
     ] = None,
     detach: flags.Detach = False,
     sign: flags.Sign = None,
@@ -96,31 +106,33 @@ def run(
         server = None if engine and server == os.environ.get("COVEY_SERVER") else server
         if engine and server:
             raise UsageError("--engine ray is a simulation, and does not go with --server")
-        trackers = Trackers({}) if inside.runtime() else Trackers.of(tensorboard, mlflow)  # or else fed from outside
+        # Inside a runtime, the command's first start feeds the trackers.
+        trackers = Trackers({}) if in_runtime.current_runtime() else Trackers.of(tensorboard, mlflow)
         given = split_pairs(settings or (), "--set")
-        if runtime and not (server or inside.runtime()):
-            from covey.federated.source import AppFile
+        for_server = _server_files(server_file or (), given, is_flower=bool(flower))
+        given |= _settings_for(for_server, is_deployed=bool(server))
+        if runtime and not (server or in_runtime.current_runtime()):
+            from covey.federated.lifecycle.source import AppFile
 
             file = flower.entry() if flower else AppFile.find(app)
             params = {"clients": clients, "seed": seed} | {key: guess(text) for key, text in given.items()}
             name = _name_of(file, name)
             with trackers.following_folder(out or runs.default_out(name, resume), name, params):
-                _start_inside(runtime, app, file, sites, out)
+                _start_inside(runtime, app, file, [*filter(None, [sites]), *for_server.values()], out)
     watch = RunWatch()
 
     def farewell(state: str = "interrupted") -> str:
         return state if flower else watch.farewell(state)
 
     if not server:
-        if not _debugger_attached():  # it would lose us in the fork
-            supervisor.confine(afterwards=watch.end_run)
+        watch.confine()
         stop_on_signals(farewell, watch.leave)
     with reported(farewell):
         for variable, value in BRIEF_BLAS_SPIN.items():  # before NumPy is imported
             os.environ.setdefault(variable, value)
-        from covey.federated.simulation.simulate import Simulation
+        from covey.federated.fleets.local.simulate import Simulation
+        from covey.federated.lifecycle.source import AppFile
         from covey.federated.sites import read_sites, roster_of
-        from covey.federated.source import AppFile
 
         if flower:
             if not server:
@@ -131,13 +143,20 @@ def run(
                 raise UsageError("a Flower app cannot resume, as it keeps its progress to itself; run it anew")
             if out and (out / JOURNAL).exists():
                 raise UsageError(f"{out} holds a run, and a Flower app cannot resume; choose another --out")
-            file, given = flower.entry(), {"overrides": json.dumps(flower.overrides(run_config or (), given))}
+            overrides = flower.overrides(run_config or (), given)
+            file, given = flower.entry(), {"overrides": json.dumps(overrides)}
             clients = flower.supernodes if clients is None and sites is None else clients
         elif run_config:
             raise UsageError("--run-config is for Flower apps; give this app's settings with --set NAME=VALUE")
         else:
-            file = AppFile.find(app)
+            file, overrides = AppFile.find(app), given
         name = _name_of(file, name)
+
+        def files_to_send() -> "AppFiles":
+            from covey.jobs.app_files import AppFiles
+
+            return AppFiles(file, app.is_dir(), flower, include or (), sites, overrides, for_server)
+
         if clients is not None and sites is None:
             roster = roster_of(clients)
         elif sites is not None and clients is None:
@@ -152,9 +171,10 @@ def run(
             "cancel_in_progress": cancel_in_progress,
         }
         if not server:
-            if flag := next((key for key, value in queueing.items() if value is not None), ""):
+            flag = next((key for key, value in queueing.items() if value is not None), "")
+            if flag:
                 raise UsageError(f"--{flag.replace('_', '-')} needs a coordinator's queue; name one with COVEY_SERVER")
-            from covey.cli.simulating import on_ray, simulate
+            from covey.local.simulation import on_ray, simulate
 
             seconds = flags.read("--timeout", units.seconds, timeout)
             timer = stop_after(seconds, farewell, watch.leave) if seconds else None
@@ -163,9 +183,18 @@ def run(
             folder = out or runs.default_out(name, resume)
             pace = {key: guess(text) for key, text in split_pairs(clock, "--clock").items()} if clock else None
             simulation = Simulation(
-                roster, workers, threads, seed, folder.absolute(), resume, force, given, pace, inside.runtime()
+                roster,
+                workers,
+                threads,
+                seed,
+                folder.absolute(),
+                resume,
+                force,
+                given,
+                pace,
+                in_runtime.current_runtime(),
             )
-            simulation = on_ray(simulation, app, file, gpus or 0) if engine else simulation
+            simulation = on_ray(simulation, files_to_send(), gpus or 0) if engine else simulation
             simulate(simulation, file, folder, name, trackers, timer, watch)
             return
         if clock:
@@ -175,15 +204,21 @@ def run(
         if detach and (out or trackers):
             wanted = "--out DIR" if out else f"--{next(iter(trackers.places))} ..."
             raise UsageError(f"--detach writes nothing; when the job is done, use `covey pull ID {wanted}`")
-        spec: dict[str, Any] = {"clients": clients or list(roster), "seed": seed, "threads": threads, "settings": given}
-        spec |= {"on": on} if on else {}
-        from covey.cli.submitting import deploy
+        from covey.jobs.kinds.federated import FederatedSubmission, run_on_coordinator
         from covey.jobs.options import scheduling_of
+        from covey.protocol.submission import Resume
 
-        scheduling = scheduling_of({**queueing, "timeout": timeout}).model_dump(mode="json", exclude_defaults=True)
-        request = {"name": name, "spec": spec} | ({"scheduling": scheduling} if scheduling else {})
-        request |= {"resume": {"force": force}} if resume else {}
-        deploy(server, app, file, request, runtime, sign, out, detach, trackers)
+        fields: dict[str, Any] = {
+            "clients": clients or list(roster),
+            "seed": seed,
+            "threads": threads,
+            "settings": given,
+        }
+        fields |= {"on": on.value} if on else {}
+        scheduling = scheduling_of({**queueing, "timeout": timeout})
+        resumption = Resume(force=force) if resume else None
+        submission = FederatedSubmission(name, files_to_send(), fields, scheduling, resumption, runtime, sign)
+        run_on_coordinator(server, submission, out, trackers, detach=detach)
 
 
 def _check_engine(engine: str | None, gpus: float | None, workers: int | None, runtime: str | None) -> None:
@@ -198,26 +233,45 @@ def _check_engine(engine: str | None, gpus: float | None, workers: int | None, r
         raise UsageError("--gpus takes a share of one GPU, or a whole number of them")
 
 
+def _server_files(pairs: Sequence[str], settings: Mapping[str, str], *, is_flower: bool) -> dict[str, Path]:
+    """The values of --server-file: for each setting, a file or a folder that exists."""
+    found = {}
+    for setting, text in split_pairs(pairs, "--server-file").items():
+        path = Path(os.path.abspath(places.expanded(text)))  # noqa: PTH100
+        if not re.fullmatch(r"(?a)\w[\w.-]{0,79}", setting):
+            raise UsageError(f"--server-file: {setting[:80]!r} is not a setting's name; write SETTING=FILE")
+        if not (text and os.path.exists(path)):  # noqa: PTH110
+            raise UsageError(f"--server-file {setting}: there is no file {text!r}")
+        if setting.replace("-", "_") in (name.replace("-", "_") for name in settings):
+            raise UsageError(f"--server-file sets {setting} itself; leave out --set {setting}")
+        found[setting if is_flower else setting.replace("-", "_")] = path.resolve() if path.is_dir() else path
+    return found
+
+
+def _settings_for(for_server: Mapping[str, Path], *, is_deployed: bool) -> dict[str, str]:
+    """Where the server function finds each of those files."""
+    if not (for_server and is_deployed):
+        return {setting: str(path) for setting, path in for_server.items()}
+    from covey.protocol.bundles.server_files import setting_value
+
+    return {setting: setting_value(setting, path) for setting, path in for_server.items()}
+
+
 def _name_of(file: "AppFile", given: str | None) -> str:
     return given or name_from(file.name)
 
 
-def _start_inside(runtime: str, app: Path, file: "AppFile", sites: Path | None, out: Path | None) -> None:
-    from covey.runtimes.requirements import declared_in
+def _start_inside(runtime: str, app: Path, file: "AppFile", named: list[Path], out: Path | None) -> None:
+    """Start again in the runtime, with the folders of the app and of the `named` files."""
+    from covey.runtimes.execution.requirements import declared_in
 
-    readable = [file.path.parent, app if app.is_dir() else app.parent, *([sites.parent] if sites else [])]
-    inside.start_again(runtime, None, declared_in(file.path, file.source), readable, [out] if out else [])
+    readable = [file.path.parent, app if app.is_dir() else app.parent, *(path.parent for path in named)]
+    in_runtime.start_again(runtime, None, declared_in(file.path, file.source), readable, [out] if out else [])
 
 
-def _flower_project(app: Path) -> "Project | None":
+def _flower_project(app: Path) -> "FlowerProject | None":
     if not (app / "pyproject.toml").is_file():  # which spares other apps the import
         return None
-    from covey.flower.project import Project
+    from covey.flower.project import FlowerProject
 
-    return Project.find(app)
-
-
-def _debugger_attached() -> bool:
-    monitoring = getattr(sys, "monitoring", None)
-    watched = monitoring and monitoring.get_tool(monitoring.DEBUGGER_ID)
-    return bool(watched or sys.gettrace() or "pdb" in sys.modules)
+    return FlowerProject.find(app)

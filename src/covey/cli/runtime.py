@@ -1,4 +1,4 @@
-"""`covey runtime`."""
+"""The verbs of `covey runtime`."""
 
 import json
 import sys
@@ -6,22 +6,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from enum import StrEnum
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from covey.cli.connection import AsJson, Server, print_json, print_table
+from covey.cli.command import CheckedCommand
 from covey.cli.flags import option
-from covey.cli.reporting import FAILED, interrupt_on_signals, reported
+from covey.cli.output import AsJson, Server, print_json, print_table
+from covey.core.console.reporting import FAILED, interrupt_on_signals, reported
+from covey.core.console.terminal import say
 from covey.core.errors import UsageError
-from covey.core.terminal import say
-from covey.protocol.states import Check, Stage
+from covey.protocol.states import Check, PromotionStage
 
 if TYPE_CHECKING:
     from covey.protocol.runtimes import Build
-    from covey.runtimes.ledger import Ledger
+    from covey.runtimes.ledger import RuntimeLedger
     from covey.runtimes.promotion import Target
 
 cli = typer.Typer(
@@ -43,7 +43,7 @@ class _Target(StrEnum):
 
     @property
     def stage(self) -> "Target":
-        return Stage.GAMMA if self is _Target.gamma else Stage.PRODUCTION
+        return PromotionStage.GAMMA if self is _Target.gamma else PromotionStage.PRODUCTION
 
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="From `covey runtime list`.")]
@@ -55,20 +55,22 @@ Reason = Annotated[str | None, option("TEXT", "Why, for the record.")]
 
 
 @contextmanager
-def _ledger(server: str | None, farewell: str = "interrupted") -> Iterator["Ledger"]:
+def _opened_ledger(server: str | None, if_interrupted: str = "interrupted") -> Iterator["RuntimeLedger"]:
+    """Open the coordinator's ledger, or this machine's. An error in the block is printed, and ends the command."""
     interrupt_on_signals()
-    with reported(farewell):
+    with reported(if_interrupted):
         from covey.protocol.reading import explained
-        from covey.runtimes import ledger
+        from covey.runtimes.ledger import opened
 
         try:
-            with ledger.opened(server) as book, explained():
-                yield book
+            with opened(server) as ledger, explained():
+                yield ledger
         except OSError as error:
             raise UsageError(f"cannot use {error.filename}: {error.strerror}") if error.filename else error from None
 
 
-def _bare(reference: str, verb: str) -> str:
+def _name_alone(reference: str, verb: str) -> str:
+    """A runtime's name. One with a stage or a digest is refused."""
     from covey.runtimes.ledger import split
 
     name, selector = split(reference)
@@ -77,7 +79,7 @@ def _bare(reference: str, verb: str) -> str:
     return name
 
 
-@cli.command("list")
+@cli.command("list", cls=CheckedCommand)
 def list_runtimes(
     changed_since: Annotated[str | None, option("REF", "Only those that git's changes since then touch.")] = None,
     as_json: AsJson = False,
@@ -90,7 +92,7 @@ def list_runtimes(
 
     Example: covey runtime list --changed-since main
     """
-    with _ledger(server) as book:
+    with _opened_ledger(server) as ledger:
         from covey.runtimes import catalogue as known
         from covey.runtimes.changes import touched
 
@@ -99,21 +101,23 @@ def list_runtimes(
         described = ("framework", "version", "python", "device", "base")
         rows = {recipe.name: recipe.model_dump(include={*described}) for recipe in recipes}
         if changed_since is None:  # somebody else may have built more
-            rows = {**{name: dict.fromkeys(described) for name in book.names()}, **rows}
-        listed = [{"name": name, **rows[name], **_standing(book, name, as_json)} for name in sorted(rows)]
+            rows = {**{name: dict.fromkeys(described) for name in ledger.names()}, **rows}
+        listed = [{"name": name, **rows[name], **_stages_and_checks(ledger, name, as_json)} for name in sorted(rows)]
         print_table(listed, ("name", *described[:-1], "dev", "checks", "gamma", "production"), as_json)
 
 
-def _standing(book: "Ledger", name: str, as_json: bool) -> dict[str, Any]:
-    history = book.history(name)
-    builds = {stage: history.current(stage) for stage in Stage}
-    verdicts = history.verdicts(latest, datetime.now(UTC)) if (latest := history.build()) else {}
+def _stages_and_checks(ledger: "RuntimeLedger", name: str, as_json: bool) -> dict[str, Any]:
+    """The columns of `covey runtime list` that come from the ledger."""
+    history = ledger.history(name)
+    builds = {stage: history.current(stage) for stage in PromotionStage}
+    latest = history.build()
+    verdicts = history.verdicts(latest, datetime.now(UTC)) if latest else {}
     counts = [f"{[*verdicts.values()].count(verdict)} {verdict}" for verdict in dict.fromkeys(verdicts.values())]
     digests = {stage: build and (build.digest if as_json else build.digest[7:19]) for stage, build in builds.items()}
     return {**digests, "checks": verdicts if as_json else counts}  # type: ignore[dict-item,unused-ignore]
 
 
-@cli.command()
+@cli.command(cls=CheckedCommand)
 def build(
     name: Name,
     registry: Annotated[
@@ -131,29 +135,25 @@ def build(
 
     Example: covey runtime build pytorch --registry registry.example.org/team
     """
-    with _ledger(server, "interrupted; nothing is tagged or recorded") as book:
-        from covey.jobs.errands import run_errand
+    with _opened_ledger(server, "interrupted; nothing is tagged or recorded") as ledger:
+        from covey.local.runtime_builds import build_runtime
         from covey.runtimes import catalogue as known
-        from covey.runtimes.building import build as building
-        from covey.runtimes.building import on_node, papers
-        from covey.runtimes.registry import normal_registry
+        from covey.runtimes.building import metadata
 
-        recipe = known.find(_bare(name, "build"), catalogue)
+        recipe = known.find(_name_alone(name, "build"), catalogue)
         recipe = known.Recipe(**{**dict(recipe), "base": base}) if base else recipe
         if as_job and not (server and registry and builder is not _Builder.venv):
             raise UsageError("--as-job builds an image, and needs a coordinator and a --registry to push it to")
-        history, registry = book.history(recipe.name), normal_registry(registry) if registry else None
-        order = building.Order(recipe, builder, registry, upgrade, building.earlier_lock(recipe, history))
-        built = on_node.build_as_job(order, partial(run_errand, server)) if as_job else building.build(order)
-        if not built.repeats(history.build()):
-            book.add(recipe.name, built)
+        built = build_runtime(
+            ledger, recipe, builder, registry, upgrade=upgrade, on_coordinator=server if as_job else None
+        )
         if sbom:
             sbom.parent.mkdir(parents=True, exist_ok=True)
-            sbom.write_text(json.dumps(papers.bill_of_materials(built.labels, built.runtime.lock), indent=1) + "\n")
+            sbom.write_text(json.dumps(metadata.bill_of_materials(built.labels, built.runtime.lock), indent=1) + "\n")
         print(f"{recipe.name}@{built.digest}")
 
 
-@cli.command("test")
+@cli.command("test", cls=CheckedCommand)
 def check(
     name: Reference,
     checks: Annotated[
@@ -172,38 +172,22 @@ def check(
 
     Example: covey runtime test pytorch --junit results.xml
     """
-    with _ledger(server) as book:
-        from covey.jobs.errands import run_errand
-        from covey.protocol.runtimes import Verdict
+    with _opened_ledger(server) as ledger:
+        from covey.local.runtime_builds import check_runtime
+        from covey.protocol.runtimes import CheckVerdict
         from covey.runtimes import catalogue as known
-        from covey.runtimes.checking import suite
         from covey.runtimes.checking.junit import junit as as_junit
-        from covey.runtimes.checking.subject import Subject
         from covey.runtimes.ledger import split
 
         if advisories and not advisories.lower().startswith(("http://", "https://")):  # which would pass for an outage
             raise UsageError("--advisories takes a URL, such as https://osv.example.org/v1/query")
         recipe = known.find(name, catalogue)
-        history = book.history(recipe.name)
-        built = history.select(split(name)[1], Stage.DEV)
-        if built.recipe != recipe.digest:
-            say(f"{recipe.name} has changed in the catalogue since this build, {built.runtime}")
-        elif (built.checks, built.tags) != (recipe.required, recipe.templates()) and built is history.build():
-            book.add(
-                recipe.name, built := built.model_copy(update={"checks": recipe.required, "tags": recipe.templates()})
-            )
-        wanted = known.Recipe(**{**dict(recipe), "checks": checks or built.checks}).required
-        # A private coordinator knows of no other's promotions, so the build goes by its first stage.
-        runners = partial(run_errand, None), partial(run_errand, server) if server else None
-        subject = Subject(
-            recipe, built, history.as_of(built).model_copy(update={"stage": Stage.DEV}), *runners, advisories
-        )
-        findings = list(suite.run(subject, wanted, book, again=again))
+        built, findings = check_runtime(ledger, recipe, split(name)[1], checks, server, advisories, again=again)
         _print_findings(findings, as_json)
         if junit:
             junit.parent.mkdir(parents=True, exist_ok=True)
             junit.write_bytes(as_junit(built.runtime, [result for result, _ in findings]))
-    if any(result.verdict is Verdict.FAILED for result, _ in findings):
+    if any(result.verdict is CheckVerdict.FAILED for result, _ in findings):
         sys.exit(FAILED)
 
 
@@ -213,7 +197,7 @@ def _print_findings(findings: Sequence[Any], as_json: bool) -> None:
     print_table(rows, ("check", "verdict", "seconds", "reused", "detail"), as_json)
 
 
-@cli.command()
+@cli.command(cls=CheckedCommand)
 def promote(
     name: Reference,
     to: Annotated[_Target, typer.Option(case_sensitive=False, help="Production takes what is in gamma.")],
@@ -225,19 +209,20 @@ def promote(
 
     Example: covey runtime promote pytorch --to gamma
     """
-    with _ledger(server) as book:
+    with _opened_ledger(server) as ledger:
         from covey.runtimes import promotion
         from covey.runtimes.ledger import split
 
-        waivers: dict[str, Any] = {**{check: check for check in Check}, Stage.GAMMA: Stage.GAMMA}
+        waivers: dict[str, Any] = {**{check: check for check in Check}, PromotionStage.GAMMA: PromotionStage.GAMMA}
         words = [word.strip().lower().replace("_", "-") for given in waive or () for word in given.split(",")]
-        if odd := [word for word in words if word not in waivers]:
+        odd = [word for word in words if word not in waivers]
+        if odd:
             raise UsageError(f"--waive takes {', '.join(waivers)}; not {odd[0][:80]!r}")
         waived = [waivers[word] for word in dict.fromkeys(words)]
-        _print_stage(to, *promotion.promote(book, *split(name), to.stage, waived, reason))
+        _print_stage(to, *promotion.promote(ledger, *split(name), to.stage, waived, reason))
 
 
-@cli.command()
+@cli.command(cls=CheckedCommand)
 def rollback(
     name: Name,
     stage: Annotated[_Target, typer.Option(case_sensitive=False, help="The stage that goes back.")],
@@ -248,10 +233,10 @@ def rollback(
 
     Example: covey runtime rollback pytorch --stage production
     """
-    with _ledger(server) as book:
+    with _opened_ledger(server) as ledger:
         from covey.runtimes import promotion
 
-        _print_stage(stage, *promotion.roll_back(book, _bare(name, "rollback"), stage.stage, reason))
+        _print_stage(stage, *promotion.roll_back(ledger, _name_alone(name, "rollback"), stage.stage, reason))
 
 
 def _print_stage(stage: _Target, built: "Build", images: Sequence[str]) -> None:
@@ -260,17 +245,17 @@ def _print_stage(stage: _Target, built: "Build", images: Sequence[str]) -> None:
         print(image)
 
 
-@cli.command()
+@cli.command(cls=CheckedCommand)
 def history(name: Name, as_json: AsJson = False, server: Server = None) -> None:
     """Show a runtime's builds, results, promotions and waivers. The oldest come first.
 
     Example: covey runtime history pytorch
     """
-    with _ledger(server) as book:
+    with _opened_ledger(server) as ledger:
         from covey.runtimes.ledger import split
 
-        past = book.history(split(name)[0])
-        past.select("", Stage.DEV)
+        past = ledger.history(split(name)[0])
+        past.select("", PromotionStage.DEV)
         if as_json:
             return print_json([entry.model_dump(mode="json") for entry in past.entries])
         rows = [

@@ -1,28 +1,20 @@
-"""`covey submit`."""
+"""`covey submit`, which turns its flags and a job.toml into a custom job."""
 
 import shlex
-import signal
 import sys
-import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from covey.cli import flags
-from covey.cli.connection import Server
 from covey.cli.flags import option
-from covey.cli.reporting import goes_on, interrupt_on_signals, reported
-from covey.core import runs
+from covey.cli.output import Server
+from covey.core.console.reporting import reported
+from covey.core.console.terminal import say
 from covey.core.errors import UsageError
-from covey.core.keeper import USER_SIGNALS
-from covey.core.pairs import SpeltFloat, guess, split_pairs
-from covey.core.supervisor import outlive_user_signals
-from covey.core.terminal import say
-
-if TYPE_CHECKING:
-    from covey.jobs import Job
+from covey.core.text.pairs import SpeltFloat, guess, split_pairs
 
 
 def submit(
@@ -36,6 +28,7 @@ def submit(
         ),
     ] = None,
     source: flags.Source = None,
+    include: flags.Include = None,
     package: Annotated[Path | None, option("PATH", "A project's folder, a wheel or a source archive.")] = None,
     module: Annotated[str | None, option("NAME", "The package's module to run.")] = None,
     image: Annotated[str | None, option("IMAGE", "A container image.")] = None,
@@ -91,7 +84,7 @@ def submit(
     Example: covey submit train.py --replicas 2 --timeout 2h -- --epochs 3
     """
     with reported():
-        from covey.jobs import job_file, venue
+        from covey.jobs import foreground, job_file
 
         given = {name: value for name, value in context.params.items() if value not in (None, (), [])}
         fields = _fields(given, words or [], names_program=bool(package or image))
@@ -99,27 +92,25 @@ def submit(
         program, options = job_file.split(job_file.merged(job_file.read(file) if file else {}, fields))
         if not server and (detach or sign):
             raise UsageError("--detach and --sign need a coordinator; name one with COVEY_SERVER or --server")
-        if not (server or "engine" in options) and (idle := sorted(options.keys() & {"group", "priority", "strategy"})):
+        idle = sorted(options.keys() & {"group", "priority", "strategy"})
+        if idle and not (server or "engine" in options):
             say(f"with no coordinator this command has a queue of its own, so {idle[0]} has no effect")
         if detach and not options.get("resume") and "://" not in str(options.get("out", "://")):
             raise UsageError("--detach writes nothing; when the job is done, use `covey pull ID --out DIR`")
-        if not server:
-            interrupt_on_signals(once=False)
-        outlive_user_signals()  # until there is a job to pass them on to
+        foreground.prepare_signals(server)
         job = program.submit(**options)
         if detach:
-            return print(job.id)
-        if server:
-            return follow(job, options.get("name", program._name))
-        return attend(job, can_resume=venue.shares_files(job._server, job._engine))
+            print(job.id)
+        elif server:
+            foreground.wait_on_coordinator(job, options.get("name", program._name))
+        else:
+            foreground.wait_here(job)
 
 
 def _fields(given: dict[str, Any], words: Sequence[str], *, names_program: bool) -> dict[str, Any]:
+    """The flags and words of the command, as the fields of a job.toml. `names_program` is for --package and --image."""
     fields = {name: value for name, value in given.items() if name not in ("words", "detach")}
-    after_dashes = len(sys.argv) - sys.argv.index("--") - 1 if "--" in sys.argv else None
-    if words and (
-        len(words) > after_dashes if after_dashes is not None else not names_program or words[0].endswith(".toml")
-    ):
+    if words and _starts_with_script(words, names_program=names_program):
         fields["script"], *words = words
     fields |= {"args": list(words)} if words else {}
     for name, flag in (("env", "--env"), ("inputs", "--input"), ("hyperparameters", "--hyperparameter")):
@@ -138,50 +129,9 @@ def _fields(given: dict[str, Any], words: Sequence[str], *, names_program: bool)
         raise UsageError(f"--command: {str(error).lower()}") from None
 
 
-def follow(job: "Job", name: str) -> None:
-    """The job runs on a coordinator, and goes on without us."""
-    from covey.jobs import JobFailed, resuming
-
-    _pass_signals_on(job)
-    say(f"job {job.id}")
-    claimed = None if job.out else runs.claim_out(name)
-    if claimed:  # now, so that --resume finds the job after a Ctrl-C
-        resuming.mark(claimed, job.id)
-        job.out = claimed.absolute()
-    with reported(goes_on(job.id)):
-        try:
-            job.wait()
-        except JobFailed:
-            if claimed and not resuming.remove_if_unused(claimed):
-                say(f"what it had saved is in {claimed}")
-            raise
-    if not (claimed and resuming.remove_if_unused(claimed)):
-        _print_out(job)
-
-
-def attend(job: "Job", can_resume: bool = True) -> None:
-    """The job runs here, so it ends when we are told to. A second Ctrl-C does not wait for it."""
-    _pass_signals_on(job)
-    resuming = "the same command with --resume goes on from the job's checkpoints"
-    with reported(f"interrupted; {resuming}" if can_resume else f"interrupted; the job's checkpoints are in {job.out}"):
-        try:
-            job.wait()
-        except KeyboardInterrupt:
-            say("stopping the job")
-            job.cancel()
-            job._bring_home()
-            raise
-    _print_out(job)
-
-
-def _pass_signals_on(job: "Job") -> None:
-    def pass_on(number: int, _: object) -> None:
-        threading.Thread(target=job._signal, args=(signal.Signals(number).name,), daemon=True).start()
-
-    for number in USER_SIGNALS:
-        signal.signal(number, pass_on)
-
-
-def _print_out(job: "Job") -> None:
-    is_near = isinstance(job.out, Path) and job.out.absolute().is_relative_to(Path.cwd())
-    print(Path(job.out or "").absolute().relative_to(Path.cwd()) if is_near else job.out)
+def _starts_with_script(words: Sequence[str], *, names_program: bool) -> bool:
+    """Whether the first word is a script or a job.toml, and not one of the program's own arguments."""
+    if "--" in sys.argv:
+        after_dashes = len(sys.argv) - sys.argv.index("--") - 1
+        return len(words) > after_dashes
+    return not names_program or words[0].endswith(".toml")

@@ -1,11 +1,12 @@
-"""`covey token`."""
+"""The verbs of `covey token`."""
 
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 
-from covey.cli.connection import AsJson, Server, connected, print_table
+from covey.cli.command import CheckedCommand
+from covey.cli.output import AsJson, Server, connected, print_table
 from covey.core.errors import UsageError
 from covey.protocol.states import checked_id
 
@@ -22,7 +23,7 @@ class _Role(StrEnum):
     admin = "admin"
 
 
-@cli.command()
+@cli.command(cls=CheckedCommand)
 def create(
     role: Annotated[_Role, typer.Option(case_sensitive=False, help="What it may do.")],
     name: Annotated[
@@ -38,7 +39,7 @@ def create(
         print(link.call("POST", "/v1/tokens", {"role": role, "name": name})["token"])
 
 
-@cli.command("list")
+@cli.command("list", cls=CheckedCommand)
 def list_tokens(as_json: AsJson = False, server: Server = None) -> None:
     """List tokens. Those with the roles `agent` and `device` are the nodes' and devices' own.
 
@@ -48,7 +49,7 @@ def list_tokens(as_json: AsJson = False, server: Server = None) -> None:
         print_table(link.call("GET", "/v1/tokens"), ("id", "name", "role", "created", "revoked"), as_json)
 
 
-@cli.command()
+@cli.command(cls=CheckedCommand)
 def revoke(
     id: Annotated[str, typer.Argument(metavar="ID", help="From `covey token list`.")], server: Server = None
 ) -> None:

@@ -3,58 +3,73 @@
 import json
 import os
 import re
-import shutil
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from covey.core import files, logfile
-from covey.core.blobs import Blobs
 from covey.core.errors import Damaged
-from covey.protocol import working_names
+from covey.core.storage import files, logfile, private_files
+from covey.core.storage.blobs import BlobStore
+from covey.protocol.job_files import working_names
 from covey.protocol.states import JOURNAL
 
 _DRAFT = re.compile(r"/\.[^/]*\.draft$")
 # All that Covey puts in a federated job's folder. The rest is what the server function has written above its own.
-_OURS = ("app", "blobs", "files", "log", "run", "secrets.json")
+_OURS = ("app", "blobs", "files", "log", "resumed", "run", "secrets.json")
+CONTENTS = private_files.FolderContents(
+    folders=("environments", "inbox", "jobs", "runtimes"),
+    made_private=("address", "admin.token", "covey.db*", "external-database", "nodes", "tls"),
+)
 
 
 @dataclass(frozen=True)
-class JobFolder:
+class CoordinatorJobFolder:
+    """The paths in one job's folder, `jobs/ID`."""
+
     path: Path
 
     @property
-    def blobs(self) -> Blobs:
-        """Each job has its own, so no job can delete or read another's."""
-        return Blobs(self.path / "blobs")
+    def blobs(self) -> BlobStore:
+        """The job's code, arguments and results. Each job has its own store, so none can delete or read another's."""
+        return BlobStore(self.path / "blobs")
 
     @property
     def app(self) -> Path:
+        """Where a federated job's code is unpacked."""
         return self.path / "app"
 
     @property
     def run(self) -> Path:
+        """A federated job's run folder, in which its server function starts."""
         return self.path / "run"
 
     @property
     def log(self) -> Path:
+        """The whole job's log."""
         return self.path / "log"
 
     def append_log(self, node: str, text: str) -> None:
+        """Add lines to the job's log, each marked with the name of its source."""
         lines = "".join(f"[{node}] {line}\n" for line in text.splitlines())
         logfile.at(self.log).append(lines.encode(errors="replace"))
 
     def log_of(self, replica: str) -> Path:
+        """One replica's log."""
         return self.path / "logs" / replica
+
+    def log_of_rank(self, rank: int) -> Path:
+        """The output of one rank of an elastic job, on whichever nodes it has run."""
+        return self.path / "logs" / f"rank-{rank}"
 
     @property
     def secrets(self) -> Path:
+        """The file of the job's secrets, which is deleted when the job ends."""
         return self.path / "secrets.json"
 
     @property
     def files(self) -> Path:
-        """What a custom job has left."""
+        """The index and the blobs of the job's outputs: see `Archive`."""
         return self.path / "files"
 
     def write_secrets(self, secrets: Mapping[str, str]) -> None:
@@ -110,35 +125,49 @@ class JobFolder:
         """Delete what only a running job needs."""
         self.secrets.unlink(missing_ok=True)
         for folder in (self.blobs.folder, self.app):
-            shutil.rmtree(folder, ignore_errors=True)
+            files.remove_tree(folder, ignore_errors=True)
 
 
 @dataclass(frozen=True)
-class Home:
+class CoordinatorFolder:
+    """The paths in the folder that `covey server --dir` names."""
+
     path: Path
 
     @property
     def admin_token(self) -> Path:
+        """The file with the first admin's token."""
         return self.path / "admin.token"
 
     @property
     def address(self) -> Path:
+        """The file with the URL that the coordinator listens on."""
         return self.path / "address"
 
     @property
     def sqlite_url(self) -> str:
+        """The database that is used without `--database`."""
         return f"sqlite:///{self.path / 'covey.db'}"
 
     @property
+    def inbox(self) -> Path:
+        """Where uploads wait."""
+        return self.path / "inbox"
+
+    @property
     def environments(self) -> Path:
+        """The environments that have been built for server functions."""
         return self.path / "environments"
 
     @property
     def runtimes(self) -> Path:
+        """The ledgers of the team's runtimes."""
         return self.path / "runtimes"
 
-    def job(self, id: str) -> JobFolder:
-        return JobFolder(self.path / "jobs" / id)
+    def job(self, id: str) -> CoordinatorJobFolder:
+        """One job's folder."""
+        return CoordinatorJobFolder(self.path / "jobs" / id)
 
     def untidy_jobs(self) -> set[str]:
+        """The ids of the jobs whose folders still hold what only a running job needs."""
         return {path.parent.name for name in ("blobs", "secrets.json") for path in self.path.glob(f"jobs/*/{name}")}

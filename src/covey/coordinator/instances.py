@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from covey.coordinator.store import tables
-from covey.coordinator.store.clerk import Clerk
+from covey.coordinator.store.batch_writer import BatchWriter
+from covey.coordinator.timeouts import DEFAULT_TIMEOUTS, Timeouts
 from covey.core.clock import Clock
 from covey.protocol.instance import Instance
-from covey.protocol.states import OFFLINE_SECONDS
 
 _IN_FLIGHT_SECONDS = 1.0  # a request may arrive a little after its process has died
-_MOST_RIVALS = 1000
+_MAX_COPIES = 1000
 
 
 class Admission(Enum):
@@ -29,7 +29,7 @@ class Admission(Enum):
 
 
 @dataclass(slots=True)
-class Holder:
+class NameHolder:
     """The process that is a node or device at present, and the others that have asked to be."""
 
     token: str
@@ -39,60 +39,72 @@ class Holder:
     refused: set[str] = field(default_factory=set)  # places
 
 
-def decide(holder: Holder, asker: Instance, now: float, has_job: Callable[[], bool]) -> Admission:
-    """`has_job` says whether the node has a part in a job, whose results must all come from one copy."""
+def decide(
+    holder: NameHolder, sender: Instance, now: float, has_job: Callable[[], bool], timeouts: Timeouts
+) -> Admission:
+    """Decide whether a process may act as the node or device that `holder` is.
+
+    `has_job` says whether the node has a part in a job, whose results must all come from one copy.
+    """
     held = holder.instance
-    if asker.place == held.place and asker.started >= held.started:
+    if sender.place == held.place and sender.started >= held.started:
         return Admission.ADMIT
     is_settled = held.generation > 0 and held.generation % 2 == 0
-    if asker.generation < held.generation or (asker.generation == held.generation and is_settled):
+    if sender.generation < held.generation or (sender.generation == held.generation and is_settled):
         return Admission.SUPERSEDED
-    if now - holder.heard > OFFLINE_SECONDS:
+    if now - holder.heard > timeouts.offline:
         # A refused copy is often started again and again, and must not slip in while the holder's link is down.
-        return Admission.SUPERSEDED if asker.place in holder.refused and has_job() else Admission.ADMIT
-    if holder.heard > holder.waiting.get(asker, now) + _IN_FLIGHT_SECONDS:
+        return Admission.SUPERSEDED if sender.place in holder.refused and has_job() else Admission.ADMIT
+    if holder.heard > holder.waiting.get(sender, now) + _IN_FLIGHT_SECONDS:
         return Admission.RUNNING_ELSEWHERE
     return Admission.WAIT
 
 
 class Instances:
-    """The holders of all names. They are stored, so a restart of the coordinator gives no copy a chance."""
+    """Which process is each node or device. This is stored, so a restart of the coordinator lets no copy in."""
 
-    def __init__(self, clerk: Clerk, clock: Clock, stored: Iterable[tuple[str, str, str]]) -> None:
-        self._clerk, self._clock = clerk, clock
+    def __init__(
+        self,
+        batch_writer: BatchWriter,
+        clock: Clock,
+        stored: Iterable[tuple[str, str, str]],
+        timeouts: Timeouts = DEFAULT_TIMEOUTS,
+    ) -> None:
+        self._batch_writer, self._clock, self._timeouts = batch_writer, clock, timeouts
         self._holders = {
-            name: Holder(token, instance, clock.now())
+            name: NameHolder(token, instance, clock.now())
             for name, token, text in stored
             if (instance := Instance.parse(text))
         }
 
-    def admit(self, name: str, token: str, asker: Instance, has_job: Callable[[], bool]) -> Admission:
+    def admit(self, name: str, token: str, sender: Instance, has_job: Callable[[], bool]) -> Admission:
         """Judge one request, and remember what it shows."""
         now, holder = self._clock.now(), self._holders.get(name)
         if holder is None or holder.token != token:
-            self._holders[name] = Holder(token, asker, now)
-            self._store(name, token, asker)
+            self._holders[name] = NameHolder(token, sender, now)
+            self._store(name, token, sender)
             return Admission.ADMIT
-        admission = decide(holder, asker, now, has_job)
+        admission = decide(holder, sender, now, has_job, self._timeouts)
         if admission is Admission.ADMIT:
-            if asker != holder.instance:
-                holder.instance = asker
+            if sender != holder.instance:
+                holder.instance = sender
                 holder.waiting.clear()
-                holder.refused.discard(asker.place)
-                self._store(name, token, asker)
+                holder.refused.discard(sender.place)
+                self._store(name, token, sender)
             holder.heard = now
-        elif admission is Admission.WAIT and len(holder.waiting) < _MOST_RIVALS:
-            holder.waiting.setdefault(asker, now)
+        elif admission is Admission.WAIT and len(holder.waiting) < _MAX_COPIES:
+            holder.waiting.setdefault(sender, now)
         elif admission is Admission.RUNNING_ELSEWHERE:
-            del holder.waiting[asker]
-            if len(holder.refused) < _MOST_RIVALS:
-                holder.refused.add(asker.place)
+            del holder.waiting[sender]
+            if len(holder.refused) < _MAX_COPIES:
+                holder.refused.add(sender.place)
         return admission
 
     def release(self, name: str) -> None:
-        """The holder has stopped, or its token is no longer good. Any process may take its place at once."""
-        if holder := self._holders.pop(name, None):
+        """Let any process take a name at once, because its holder has stopped or its token is no longer good."""
+        holder = self._holders.pop(name, None)
+        if holder:
             self._store(name, holder.token, None)
 
     def _store(self, name: str, token: str, instance: Instance | None) -> None:
-        self._clerk.put(tables.instances, name=name, token=token, instance=instance and str(instance))
+        self._batch_writer.put(tables.instances, name=name, token=token, instance=instance and str(instance))

@@ -18,19 +18,21 @@ from urllib.parse import urlsplit
 import uvicorn
 import uvloop
 
-from covey.coordinator import api
-from covey.coordinator.connection import HttpProtocol
+from covey.coordinator.api import application
+from covey.coordinator.api.connection import HttpProtocol
 from covey.coordinator.coordinator import Coordinator
 from covey.coordinator.devices.attestation import DeviceRules
-from covey.coordinator.home import Home, JobFolder
-from covey.coordinator.placing.harbour import Callback
+from covey.coordinator.home import CONTENTS, CoordinatorFolder, CoordinatorJobFolder
+from covey.coordinator.provisioning.provisioner import CoordinatorAddress
 from covey.coordinator.store import jobs
 from covey.coordinator.store.database import RESTORE, Database
-from covey.coordinator.tls import Authority
-from covey.core import files, linux, logfile, places
+from covey.coordinator.timeouts import Timeouts
+from covey.coordinator.tls import CertificateAuthority
+from covey.core import linux
 from covey.core.errors import Damaged, UsageError, sample
+from covey.core.storage import files, logfile, places, private_files
 from covey.engines.settings import EngineSettings
-from covey.protocol.link import is_loopback, normal_url
+from covey.protocol.client.link import is_loopback, normal_url
 from covey.protocol.states import EngineName
 
 logger = logging.getLogger("covey")
@@ -40,7 +42,9 @@ _ACCEPTORS = 32  # libuv takes one connection from a socket in each turn, and a 
 
 
 @dataclass(frozen=True)
-class Options:
+class ServerOptions:
+    """What `covey server` has been given."""
+
     folder: Path
     host: str
     port: int
@@ -51,6 +55,7 @@ class Options:
     max_upload: int
     devices: DeviceRules = field(default_factory=DeviceRules)
     engines: EngineSettings = field(default_factory=EngineSettings)
+    timeouts: Timeouts = field(default_factory=Timeouts.from_environment)
 
 
 class _Server(uvicorn.Server):
@@ -59,28 +64,31 @@ class _Server(uvicorn.Server):
         yield  # there are two of these, and they stop together
 
 
-def serve(options: Options) -> None:
+def serve(options: ServerOptions) -> None:
+    """Run a coordinator until it gets SIGINT or SIGTERM."""
     if options.key and not options.certificate:
         raise UsageError("--key goes with --certificate")
     logfile.guard_output()
     linux.keep_freed_memory()
     linux.share_one_heap()
-    home = Home(places.expanded(options.folder).absolute())
+    home = CoordinatorFolder(places.expanded(options.folder).absolute())
     with ExitStack() as stack:
         with files.using(home.path):
-            stack.enter_context(files.occupied(home.path, "another coordinator"))
+            stack.enter_context(private_files.occupied(home.path, "another coordinator", CONTENTS))
             public = _listen(options.host, options.port)
             database = _open_database(home, options.database)
-            authority = Authority(home.path / "tls")
+            authority = CertificateAuthority(home.path / "tls")
             own_ca = not options.certificate and (options.tls or not is_loopback(options.host))
             certificate = authority.issue(options.host) if own_ca else options.certificate
-            # Leaders come in by a socket of their own, whatever address and certificate the public one has.
+            # Server processs come in by a socket of their own, whatever address and certificate the public one has.
             private, name = socket.socket(socket.AF_UNIX), f"covey-{os.urandom(8).hex()}"
             private.bind(f"\0{name}")
             private.listen()
-            coordinator = Coordinator(home, database, authority, f"unix:@{name}", options.max_upload, options.devices)
+            coordinator = Coordinator(
+                home, database, authority, f"unix:@{name}", options.max_upload, options.devices, options.timeouts
+            )
             _attach_engines(coordinator, options, "https" if certificate else "http", public.getsockname()[1])
-            app = api.build(coordinator, own_ca)
+            app = application.build(coordinator, own_ca)
             servers = {public: _server(app, certificate, options.key), private: _server(app, None, None)}
             host = f"[{options.host}]" if ":" in options.host else options.host
             address = f"{'https' if certificate else 'http'}://{host}:{public.getsockname()[1]}"
@@ -95,7 +103,7 @@ def serve(options: Options) -> None:
         uvloop.run(_run(coordinator, servers))
 
 
-def _attach_engines(coordinator: Coordinator, options: Options, scheme: str, port: int) -> None:
+def _attach_engines(coordinator: Coordinator, options: ServerOptions, scheme: str, port: int) -> None:
     settings, fingerprint = options.engines, coordinator.authority.fingerprint
     for name in settings.names:
         engine = settings.open(name, owner_of(fingerprint))
@@ -106,11 +114,11 @@ def _attach_engines(coordinator: Coordinator, options: Options, scheme: str, por
         url = normal_url(host if "://" in host else f"{scheme}://{host}" + ("" if has_port else f":{port}"))
         if name is EngineName.KUBERNETES and is_loopback(urlsplit(url).hostname or ""):
             raise UsageError(f"pods cannot reach {url}; listen with --host, and name our address in COVEY_ADVERTISE")
-        coordinator.use(name, engine, Callback(url, fingerprint, settings.patience))
+        coordinator.use(name, engine, CoordinatorAddress(url, fingerprint, settings.patience))
 
 
 def owner_of(fingerprint: str) -> str:
-    """Marks a coordinator's claims, for as long as its folder lasts."""
+    """The mark on a coordinator's claims on an engine. It stays the same for as long as the folder lasts."""
     return hashlib.sha256(fingerprint.encode()).hexdigest()[:8]
 
 
@@ -124,19 +132,20 @@ async def _run(coordinator: Coordinator, servers: dict[socket.socket, _Server]) 
         work = group.create_task(coordinator.run())
         await stop.wait()
         work.cancel()
-        await coordinator.leaders.close()
+        await coordinator.server_processes.close()
         coordinator.db.close()
         os._exit(0)  # nothing is drained: whoever was being served tries again, as after a crash
 
 
-def _open_database(home: Home, given: str | None) -> Database:
+def _open_database(home: CoordinatorFolder, given: str | None) -> Database:
     """Refuse a database that has lost what the folder shows it had. The blobs of a forgotten job would be deleted."""
     has_keys = home.admin_token.exists() and (home.path / "tls").exists()
     is_used = has_keys or home.address.exists() or any(home.path.glob("jobs/*"))
     database = Database(_database_url(home, given), is_expected=is_used)
     # A submission that a crash has cut short leaves blobs too, but no sign that its job has run.
     under_way = [id for id in home.untidy_jobs() if _has_run(home.job(id))]
-    if unknown := sorted(id for id in under_way if not database.run_now(jobs.find, id)):
+    unknown = sorted(id for id in under_way if not database.run_now(jobs.find, id))
+    if unknown:
         raise Damaged(
             f"the database is damaged, or older than {home.path}: it lacks the jobs {sample(unknown)}, which were "
             f"running. To give those up, move their folders out of {home.path / 'jobs'}. Otherwise, {RESTORE}"
@@ -146,17 +155,17 @@ def _open_database(home: Home, given: str | None) -> Database:
     return database
 
 
-def _has_run(folder: JobFolder) -> bool:
+def _has_run(folder: CoordinatorJobFolder) -> bool:
     return any(path.exists() for path in (folder.run, folder.log, folder.files))
 
 
 def _stop_at_once(damage: Damaged) -> NoReturn:
-    """As in a crash: closing the database would write its log into the damaged file."""
+    """Exit as in a crash, since closing the database would write its log into the damaged file."""
     logger.error("%s", damage)
     os._exit(1)
 
 
-def _database_url(home: Home, given: str | None) -> str:
+def _database_url(home: CoordinatorFolder, given: str | None) -> str:
     """A folder keeps to one kind of database: an empty one would take its jobs for ended."""
     marker, default = home.path / _EXTERNAL, home.path / "covey.db"
     if given is None and marker.exists():

@@ -11,8 +11,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from covey.core import files
 from covey.core.errors import UsageError
+from covey.core.storage import files
 from covey.protocol import tokens
 
 _CA_NAME = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "Covey coordinator CA")])
@@ -21,7 +21,9 @@ _CLOCK_SLACK = timedelta(days=365)  # an edge box's clock may be far behind
 _PEM = serialization.Encoding.PEM
 
 
-class Authority:
+class CertificateAuthority:
+    """The CA whose key is in `folder`. It is made there on first use."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         secret = folder / "ca.key"  # with its certificate, so that the two can never be apart

@@ -19,8 +19,10 @@ def sample(names: list[str], most: int = 8) -> str:
 
 
 def plural(count: float, noun: str) -> str:
+    """The noun, with an "s" unless the count is 1."""
     return noun if count == 1 else f"{noun}s"
 
 
 def counted(count: int, noun: str) -> str:
+    """A count with its noun, as in "1,200 rows"."""
     return f"{count:,} {plural(count, noun)}"

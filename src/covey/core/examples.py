@@ -15,8 +15,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from covey.core import units
 from covey.core.errors import CoveyError, UsageError, sample
+from covey.core.text import units
 
 Example: TypeAlias = dict[str, Any]
 
@@ -30,6 +30,8 @@ class SelectorError(CoveyError):
 
 
 class Selector(NamedTuple):
+    """Which examples a task asks for: a collection, a window of time, and how many at most."""
+
     collection: str
     since: float | None = None  # Unix time
     until: float | None = None
@@ -37,6 +39,7 @@ class Selector(NamedTuple):
 
     @classmethod
     def of(cls, collection: object, since: object, until: object, limit: object) -> "Selector":
+        """Check a task's arguments, and turn its dates and durations into Unix times."""
         if not isinstance(collection, str):
             raise SelectorError(f"a collection is named by text, not by {collection!r}")
         if not (limit is None or (isinstance(limit, numbers.Integral) and int(limit) >= 0)):
@@ -44,15 +47,21 @@ class Selector(NamedTuple):
         return cls(collection, _bound("since", since), _bound("until", until), None if limit is None else int(limit))
 
 
-class Library(Protocol):
-    def select(self, selector: Selector) -> list[Example]: ...
+class ExampleSource(Protocol):
+    """Where a client's examples come from: the collections themselves, or the node that reads them."""
+
+    def select(self, selector: Selector) -> list[Example]:
+        """The examples that match."""
 
     def count(self, collection: str | None, within: float | None, enough: int) -> int | None:
         """The examples of the last so many seconds, in one collection or in all. None if there is no collection."""
 
 
 class Collections:
-    """Each source is a folder, `FILE[#TABLE]` of SQLite, `MODULE:FUNCTION` or `FILE.py:FUNCTION`."""
+    """An owner's collections, by name.
+
+    Each source is a folder, `FILE[#TABLE]` of SQLite, `MODULE:FUNCTION` or `FILE.py:FUNCTION`.
+    """
 
     def __init__(self, sources: Mapping[str, str | os.PathLike[str]]) -> None:
         if not (isinstance(sources, Mapping) and all(isinstance(one, str | os.PathLike) for one in sources.values())):
@@ -62,7 +71,7 @@ class Collections:
     def select(self, selector: Selector) -> list[Example]:
         with self._reading(selector.collection):
             found = list(self._matches(selector))
-            return [one | {"data": one["data"].read_bytes()} if isinstance(one, _File) else one for one in found]
+            return [one | {"data": one["data"].read_bytes()} if isinstance(one, _ExampleFile) else one for one in found]
 
     def count(self, collection: str | None, within: float | None, enough: int) -> int | None:
         if collection is None and not self._sources:
@@ -74,6 +83,7 @@ class Collections:
         return total
 
     def problems(self) -> list[str]:
+        """A message for each collection that cannot be read."""
         found = []
         for name in self._sources:
             try:
@@ -107,7 +117,7 @@ class Collections:
             raise SelectorError(f"cannot read the collection {name!r}: {cause}") from None
 
 
-class _File(Example):
+class _ExampleFile(Example):
     """Its data is still a path, so that only the files that are selected are read."""
 
 
@@ -127,7 +137,8 @@ def _function(source: str) -> Any:
     file, _, name = source.rpartition(":")
     if not file.endswith(".py"):
         return pkgutil.resolve_name(source)
-    if name not in (defined := runpy.run_path(file)):
+    defined = runpy.run_path(file)
+    if name not in defined:
         raise UsageError(f"{file} has no function {name}")
     return defined[name]
 
@@ -140,14 +151,15 @@ def _files(folder: Path, prefix: str) -> Iterator[Example]:
         if path.is_dir():
             yield from _files(path, f"{prefix}{path.name}/")
         elif path.is_file():
-            yield _File(name=prefix + path.name, time=path.stat().st_mtime, data=path)
+            yield _ExampleFile(name=prefix + path.name, time=path.stat().st_mtime, data=path)
 
 
 def _rows(path: Path, table: str | None) -> Iterator[Example]:
     with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
         if table is None:
             query = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite!_%' ESCAPE '!'"
-            if len(tables := [name for (name,) in db.execute(query)]) != 1:
+            tables = [name for (name,) in db.execute(query)]
+            if len(tables) != 1:
                 raise UsageError(f"name one table, as in {path}#TABLE; it has {sample(tables) or 'none'}")
             table = tables[0]
         db.row_factory = sqlite3.Row
@@ -156,9 +168,11 @@ def _rows(path: Path, table: str | None) -> Iterator[Example]:
 
 def _time_of(example: Example) -> float | None:
     times = {str(key).strip().lower(): value for key, value in example.items()}
-    if not (key := next((key for key in _TIME_KEYS if key in times), None)):
+    key = next((key for key in _TIME_KEYS if key in times), None)
+    if not key:
         raise UsageError("a time window needs a column named time or timestamp")
-    if (given := times[key]) in (None, ""):
+    given = times[key]
+    if given in (None, ""):
         return None
     with suppress(ValueError, TypeError):
         return _unix(float(given))
@@ -184,6 +198,7 @@ def _bound(name: str, given: object) -> float | None:
             at = datetime.fromisoformat(str(given).strip())
             return at.replace(tzinfo=at.tzinfo or UTC).timestamp()
     with suppress(UsageError):
-        if isinstance(ago := units.seconds(given), int | float) and not isinstance(given, bool):
+        ago = units.seconds(given)
+        if isinstance(ago, int | float) and not isinstance(given, bool):
             return time.time() - ago
     raise SelectorError(f'{name} takes a time, or how long ago, such as "2027-01-31" or "7d", not {given!r}')

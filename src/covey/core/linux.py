@@ -43,7 +43,8 @@ def memory_file(name: str) -> int:
 
 def fault_in(address: int, size: int) -> None:
     """Map pages before they are written, without the GIL and in pieces that hold no fork up. Needs Linux 5.14."""
-    for start in range(0, size, piece := 8 << 20):
+    piece = 8 << 20
+    for start in range(0, size, piece):
         _libc.madvise(ctypes.c_void_p(address + start), ctypes.c_size_t(min(piece, size - start)), _MADV_POPULATE_WRITE)
 
 
@@ -63,7 +64,7 @@ def spare_memory() -> int:
 
 
 def holds_accelerator() -> bool:
-    """Whether this process has opened one. Its forks then cannot use it."""
+    """Whether this process has opened an accelerator. Its forks then cannot use it."""
     for fd in os.listdir("/proc/self/fd"):
         with suppress(OSError):
             if path_of(int(fd)).startswith(("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/davinci", "/dev/dxg")):
@@ -108,6 +109,7 @@ def start_writeback(fd: int) -> None:
 
 
 def usable_cores() -> int:
+    """The number of cores that this process may run on."""
     return len(os.sched_getaffinity(0))
 
 
@@ -117,7 +119,7 @@ def count_devices(prefix: str) -> int:
 
 
 def count_amd_gpus() -> int:
-    """The kernel's compute topology lists CPUs too, which have no SIMD units."""
+    """Count AMD GPUs in the kernel's compute topology. That lists CPUs too, which have no SIMD units."""
     count, nodes = 0, "/sys/class/kfd/kfd/topology/nodes"
     for node in os.listdir(nodes) if os.path.isdir(nodes) else ():
         with suppress(OSError), open(f"{nodes}/{node}/properties") as properties:
@@ -160,6 +162,19 @@ def has_writer(fd: int) -> bool | None:
     return False
 
 
+def new_inotify() -> int:
+    """A descriptor that reports changes in folders and never blocks, or -1 if the kernel gives no more."""
+    return int(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+
+
+def watch_folder(inotify: int, path: str, events: int) -> int:
+    """Have `inotify` report these events in a folder. Return the number that they will carry."""
+    number = int(_libc.inotify_add_watch(inotify, os.fsencode(path), events))
+    if number < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return number
+
+
 def path_of(fd: int) -> str:
     """Where an open file really is, whatever links led to it."""
     return os.readlink(f"/proc/self/fd/{fd}")
@@ -190,6 +205,7 @@ def kill_cgroup(path: str) -> None:
 
 
 def remove_cgroup(path: str) -> None:
+    """Remove a cgroup and those below it, as far as they are empty."""
     for folder, _, _ in os.walk(path, topdown=False):
         with suppress(OSError):
             os.rmdir(folder)

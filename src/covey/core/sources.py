@@ -10,7 +10,8 @@ def local_sources(entry: Path, root: Path) -> set[Path]:
     """The file, and those below `root` that it imports at any depth, inside functions too."""
     found, queue = set(), [entry]
     while queue:
-        if (path := queue.pop()) in found or not path.is_file():
+        path = queue.pop()
+        if path in found or not path.is_file():
             continue
         found.add(path)
         with suppress(SyntaxError, ValueError):

@@ -3,22 +3,27 @@
 state = elastic.State(model=model, optimizer=optimizer)
 for batch in state.batches(dataset, batch_size=256, epochs=3):
     ...
+
+`training/` runs inside the workers, and `launcher/` runs around them. `messages/` has all that they say to each other.
+`integrations/` ties other people's trainers to `training/`.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from covey.elastic.integrations.attaching import attach
+    from covey.elastic.loading import load
     from covey.elastic.training.shards import shards
     from covey.elastic.training.state import State
 
-__all__ = ["State", "shards"]
+__all__ = ["State", "attach", "load", "shards"]
 
-_HOMES = {"State": "state", "shards": "shards"}
+_HOMES = {"attach": "integrations.attaching", "State": "training.state", "load": "loading", "shards": "training.shards"}
 
 
 def __getattr__(name: str) -> Any:
-    """The launcher lives in this package too, and has no use for torch."""
+    """Import each public name at first use, since the launcher is in this package too and needs no torch."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.training.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -17,48 +17,59 @@ PILOT_BYTES = 200 << 20  # on top of the memory that a replica asks for
 LEAVING_SECONDS = 60  # on top of its grace period, to deliver what it has saved
 
 
-class Refusal(UsageError):
-    """It would be no different the next time. What may be is `Unavailable`."""
+class EngineRefusal(UsageError):
+    """The scheduler has refused a claim, and would do so again. A failure that may pass is `Unavailable`."""
 
 
 @dataclass(frozen=True)
 class Claim:
+    """A request for room for a job's pilots: one Slurm job, or one pod."""
+
     ticket: Ticket
     rules: Scheduling
-    seconds: float | None  # that are left of its timeout
+    seconds: float | None  # that are left of the job's timeout
     image: str | None
-    is_runtime: bool = False  # the image is, and so runs as our user
+    is_runtime: bool = False  # whether the image is a runtime's, and so runs as our user
 
     @property
     def name(self) -> str:
+        """The name by which `Engine.look` and `Engine.cancel` know it."""
         return self.ticket.pledge.claim
 
 
-class Fate(Enum):
+class ClaimState(Enum):
+    """Whether a claim is waiting or running, or else how it has ended."""
+
     WAITING = auto()
     RUNNING = auto()
     LOST = auto()  # through no fault of the job's
-    CRASHED = auto()  # the pilot itself
+    CRASHED = auto()  # the pilot itself has failed
     OUT_OF_MEMORY = auto()
     TIMED_OUT = auto()
     CANCELLED = auto()
-    IMPOSSIBLE = auto()
+    IMPOSSIBLE = auto()  # it can never start, as when its image does not exist
 
 
-class Sighting(NamedTuple):
-    fate: Fate
-    detail: str  # a whole sentence. Of one that runs, what to say should it vanish
+class ClaimStatus(NamedTuple):
+    """A claim's state, as the scheduler reports it."""
+
+    state: ClaimState
+    detail: str  # a whole sentence. For a running claim, it is what to say if that vanishes
     remains: bool = True  # something of it is still there to be cancelled
 
     @property
     def is_alive(self) -> bool:
-        return self.fate in (Fate.WAITING, Fate.RUNNING)
+        """Whether the claim is waiting or running."""
+        return self.state in (ClaimState.WAITING, ClaimState.RUNNING)
 
 
 class Engine(ABC):
-    """It sees only the claims of its `owner`. Every method blocks, and may raise `Unavailable`."""
+    """Another scheduler, on which pilots are started.
 
-    shares_claims: ClassVar[bool]  # one can hold several pilots, which then start together
+    It sees only the claims of its `owner`. Every method blocks, and may raise `Unavailable`.
+    """
+
+    shares_claims: ClassVar[bool]  # whether one claim can hold several pilots, which then start together
 
     def __init__(self, owner: str) -> None:
         self._prefix = f"covey-{owner}-"
@@ -68,16 +79,16 @@ class Engine(ABC):
 
     @abstractmethod
     def own_host(self) -> str:
-        """At which its machines are likely to reach this one."""
+        """The host name or address at which the scheduler's machines are likely to reach this one."""
 
     @abstractmethod
     def start(self, claim: Claim) -> None:
-        """After `Unavailable` it may have started or not; `look` tells."""
+        """Submit a claim. After `Unavailable` it may have started or not; `look` tells."""
 
     @abstractmethod
-    def look(self) -> dict[str, Sighting]:
-        """By the claims' names."""
+    def look(self) -> dict[str, ClaimStatus]:
+        """The status of each claim that the scheduler knows of, by name."""
 
     @abstractmethod
     def cancel(self, claim: str) -> None:
-        """Begin to remove all of it, if there is any."""
+        """Begin to remove a claim and all that belongs to it. An unknown claim is no error."""

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from covey.core.examples import Collections, Library, Selector
+from covey.core.examples import Collections, ExampleSource, Selector
 
 Gradients = TypeVar("Gradients", bound=MutableMapping[str, Any])
+Correction: TypeAlias = Callable[[MutableMapping[str, Any], Mapping[str, Any]], None]
 
 
 class Client:
@@ -27,9 +28,12 @@ class Client:
         seed: A 32-bit seed for frameworks, particular to this client and this call.
         state: Values that last between rounds and never leave the client. Changes are kept only if
             the result is accepted and the round commits.
+        correction: For a `Transform` to set before it runs the task: the function of `(gradients, weights)` that
+            `correct` calls, which changes the dict of gradients in place.
     """
 
-    _correction: Callable[[MutableMapping[str, Any], Mapping[str, Any]], None] | None = None
+    correction: Correction | None = None
+    _outer_corrections: tuple[Correction, ...] = ()  # of the transforms around the one that sets `correction`
 
     def __init__(
         self,
@@ -56,6 +60,11 @@ class Client:
     def rng(self) -> np.random.Generator:
         """A generator particular to this client and this call."""
         return np.random.default_rng(self.seed)
+
+    @cached_property
+    def memory(self) -> dict[str, Any]:
+        """Values that transforms keep between rounds, as tasks do in `state`. The two commit together."""
+        return {}
 
     @property
     def out(self) -> Path:
@@ -85,7 +94,7 @@ class Client:
         return self._library.select(Selector.of(collection, since, until, limit))
 
     @property
-    def _library(self) -> Library:
+    def _library(self) -> ExampleSource:
         return Collections(self.config.get("collections", {}))
 
     def correct(self, gradients: Gradients, weights: Mapping[str, Any]) -> Gradients:
@@ -94,8 +103,10 @@ class Client:
         Both are dicts with the model's names, of arrays or of a framework's tensors. FedProx and Scaffold
         need this before each step of the optimiser. Under any other strategy it changes nothing.
         """
-        if self._correction:
-            self._correction(gradients, weights)
+        if self.correction:
+            self.correction(gradients, weights)
+        for correction in self._outer_corrections:
+            correction(gradients, weights)
         return gradients
 
     def __repr__(self) -> str:
@@ -104,7 +115,7 @@ class Client:
 
 @dataclass
 class Result:
-    """What a task returns. `weight` is its say in means, most often its number of examples."""
+    """What a task returns. `weight` is how much it counts in means, most often its number of examples."""
 
     value: Any = None
     weight: float = 1

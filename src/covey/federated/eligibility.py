@@ -1,4 +1,4 @@
-"""What `eligible=` takes, and the steps by which a client answers to it."""
+"""What `eligible=` takes, and the transforms with which a client checks itself against it."""
 
 import math
 from dataclasses import KW_ONLY, dataclass
@@ -6,14 +6,14 @@ from datetime import timedelta
 
 import numpy as np
 
-from covey.core import checks, units
 from covey.core.errors import UsageError
-from covey.federated.called import CalledClient
+from covey.core.text import checks, units
 from covey.federated.client import Result
 from covey.federated.task import Call, Task
-from covey.federated.vetting import Refused
-from covey.federated.wrapping import Basis, Inner, Step
-from covey.protocol.participation import TOO_FEW_EXAMPLES, Policy
+from covey.federated.transforms.called_client import CalledClient
+from covey.federated.transforms.chain import Inner, Transform, TransformContext
+from covey.federated.transforms.validation import Refused
+from covey.protocol.devices.participation import TOO_FEW_EXAMPLES, Policy
 
 _MOST = 2**31 - 1
 
@@ -41,7 +41,8 @@ class Eligibility:
 
     def __post_init__(self) -> None:
         for name, least in (("min_examples", 0), ("min_separation", 1), ("max_participations", 1)):
-            if (given := getattr(self, name)) is not None or name != "max_participations":
+            given = getattr(self, name)
+            if given is not None or name != "max_participations":
                 object.__setattr__(self, name, min(checks.whole_number(name, given, least=least), _MOST))
         if not isinstance(self.task, Task | Call | None):
             raise UsageError(f"task= takes a function marked with @app.task, or its bind(...), not {self.task!r}")
@@ -75,7 +76,8 @@ def check_supply(limits: Eligibility, population: int, goal: int, rounds: int, s
             f"{math.ceil(goal * rounds / population)}, or run with --clients {math.ceil(goal * rounds / cap)}"
         )
     seats = min(seats, population)
-    if cap and (needed := max(seats * running, math.ceil(seats * rounds / cap))) > population:
+    needed = max(seats * running, math.ceil(seats * rounds / cap)) if cap else 0
+    if cap and needed > population:
         raise UsageError(
             f"over-selection would starve the rounds: under LocalDP every seat is a participation, so {rounds} rounds "
             f"x {seats} seats take {needed} clients, and the run has {population}. Pass over_selection=1"
@@ -83,15 +85,15 @@ def check_supply(limits: Eligibility, population: int, goal: int, rounds: int, s
 
 
 @dataclass(frozen=True)
-class Screen(Step):
-    """In place of a result, name the policy that the client does not meet, if there is one."""
+class Screen(Transform):
+    """Checks a client before it is chosen. Its result names the policy that the client does not meet, or is None."""
 
     min_examples: int
     collection: str | None
     seconds: float | None
     has_task: bool
 
-    def perform(self, inner: Inner, client: CalledClient, basis: Basis) -> Result:
+    def perform(self, inner: Inner, client: CalledClient, context: TransformContext) -> Result:
         count = client._library.count(self.collection, self.seconds, self.min_examples) if self.min_examples else None
         if count is not None and count < self.min_examples:
             return Result(Policy.MIN_EXAMPLES.value)
@@ -103,14 +105,14 @@ class Screen(Step):
 
 
 @dataclass(frozen=True)
-class Weigh(Step):
-    """For a client without collections, whose examples are known only by its result's weight."""
+class Weigh(Transform):
+    """Refuses a result whose weight is below `min_examples`, if the client has no collections to count."""
 
     min_examples: int
 
-    def perform(self, inner: Inner, client: CalledClient, basis: Basis) -> Result:
+    def perform(self, inner: Inner, client: CalledClient, context: TransformContext) -> Result:
         result = inner()
         has_none = client._library.count(None, None, 0) is None
-        if has_none and basis.checked(result).weight < self.min_examples:
+        if has_none and context.checked(result).weight < self.min_examples:
             raise Refused(TOO_FEW_EXAMPLES)
         return result

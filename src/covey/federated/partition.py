@@ -17,8 +17,8 @@ from typing import Any, SupportsIndex, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from covey.core.checks import whole_number
 from covey.core.errors import UsageError
+from covey.core.text.checks import whole_number
 
 __all__ = ["by_id", "dirichlet", "iid", "shards", "skewed"]
 
@@ -178,8 +178,9 @@ def _draw_owners(classes: _Indices, count: int, alpha: float, rng: np.random.Gen
     leaders = np.arange(size)
     leaders[joins] -= 1 + rng.integers(before[joins])
     # Rows only point backwards, and each pass halves every chain, so this ends in log2(size) passes.
-    while not np.array_equal(further := leaders[leaders], leaders):
-        leaders = further
+    further = leaders[leaders]
+    while not np.array_equal(further, leaders):
+        leaders, further = further, further[further]
     owners = np.empty_like(classes)
     owners[_shuffled_by(classes, rng)] = rng.integers(count, size=size)[leaders]
     return owners

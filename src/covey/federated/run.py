@@ -1,6 +1,7 @@
-"""What the server function is given: state, rounds, and exchanges with clients."""
+"""`Run`, which the server function is given: state, rounds, and exchanges with clients."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -8,35 +9,39 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import checks
+from covey.core.console.tracebacks import call_site
 from covey.core.errors import Damaged, UsageError
-from covey.core.files import DiskError
-from covey.core.tracebacks import call_site
-from covey.core.values import UnsupportedValue, Value, jsonable, plain
+from covey.core.secrets.masking import masked_within
+from covey.core.storage.files import DiskError
+from covey.core.text import checks
+from covey.core.values.nested import UnsupportedValue, Value, jsonable, plain
+from covey.federated.aggregate.gathered import Gathered
 from covey.federated.aggregate.sums import Mean
-from covey.federated.asking import Asker
-from covey.federated.called import StateLost
-from covey.federated.compression import Compression
 from covey.federated.eligibility import Eligibility
+from covey.federated.exchange.privacy_options import Privacy
+from covey.federated.exchange.request import GatherRequest
+from covey.federated.exchange.secure_options import SecureAggregation
+from covey.federated.exchange.sending import CallSender
+from covey.federated.exchange.stream import StreamOptions
+from covey.federated.exchange.tally import Aggregate
 from covey.federated.fleet import Fleet
-from covey.federated.folder import RunFolder
 from covey.federated.gathering import Gatherer
-from covey.federated.intake import OpenFleet
-from covey.federated.moment import Moment
-from covey.federated.privacy.options import Privacy
-from covey.federated.request import Request
-from covey.federated.secure.options import SecureAggregation
-from covey.federated.state import State
-from covey.federated.stream import Pace
-from covey.federated.tally import Aggregate, Gathered
+from covey.federated.journal.commits import CommitTracker
+from covey.federated.journal.run_folder import RunFolder
+from covey.federated.journal.state import RunState
+from covey.federated.position import RunPosition
 from covey.federated.task import Call
-from covey.federated.timeline import Timeline
+from covey.federated.transforms.called_client import StateLost
+from covey.federated.transforms.compression import Compression
 from covey.federated.weights import roles
 
 
 @dataclass(frozen=True)
 class Rounds:
-    """Not itself an iterator, so a progress bar that holds it still lets us see a `break` at once."""
+    """What `run.rounds()` returns: the round numbers, with a length.
+
+    It is not itself an iterator, so a progress bar that holds it still lets us see a `break` at once.
+    """
 
     _begin: Callable[[], Iterator[int]]
     _total: int
@@ -49,17 +54,21 @@ class Rounds:
 
 
 class Run:
-    """Covey makes it and passes it to the `@app.server` function."""
+    """The server function's handle on its run: it holds state, counts rounds and calls clients.
+
+    Covey makes it and passes it to the `@app.server` function.
+    """
 
     def __init__(
-        self, fleet: Fleet | OpenFleet, folder: RunFolder, timeline: Timeline, seed: int, grouping: Sequence[int]
+        self, fleet: Fleet, folder: RunFolder, commits: CommitTracker, seed: int, grouping: Sequence[int]
     ) -> None:
         self._fleet = fleet
-        self._timeline = timeline
-        self._asker = Asker(fleet, folder, timeline, grouping)
-        self._gatherer = Gatherer(self._asker, seed)
-        self._moment = Moment(seed, 0, 0, 0)
-        self._rng = np.random.default_rng(self._moment.server_entropy())
+        self._commits = commits
+        self._sender = CallSender(fleet, folder, commits, grouping)
+        self._gatherer = Gatherer(self._sender, seed)
+        self._position = RunPosition(seed, 0, 0, 0)
+        self._rng = np.random.default_rng(self._position.server_entropy())
+        self._protection: Mapping[str, Any] = {}  # the options that every exchange must have, inside a strategy's hook
 
     @property
     def clients(self) -> Sequence[str]:
@@ -69,17 +78,17 @@ class Run:
     @property
     def out(self) -> Path:
         """The run's folder. Files that are left in it stay beside the model, and `covey pull` fetches them."""
-        return self._asker.folder.path
+        return self._sender.folder.path
 
     @property
     def rng(self) -> np.random.Generator:
         """The server's generator. It is seeded anew for each round, so a resumed run draws the same."""
         return self._rng
 
-    def state(self, /, **initial: Value) -> State:
+    def state(self, /, **initial: Value) -> RunState:
         """Declare what outlives a round. On resume, the last committed values come back instead."""
-        self._timeline.settle()
-        return self._timeline.state(initial)
+        self._commits.settle()
+        return self._commits.state(initial)
 
     def rounds(self, n: int) -> Rounds:
         """Yield 1 to `n`, skipping the rounds that are committed and committing each one as it ends.
@@ -87,31 +96,31 @@ class Run:
         The loop also ends when the privacy budget does not cover another round.
         """
         total, site = checks.whole_number("the number of rounds", n, least=0), call_site()
-        self._timeline.settle()
+        self._commits.settle()
 
         def begin() -> Iterator[int]:
-            rounds = self._timeline.rounds(total, site, self._gatherer.may_play)
+            rounds = self._commits.rounds(total, site, self._gatherer.may_play)
             try:
                 for round in rounds:
-                    self._arrive()
+                    self._update_position()
                     yield round
             finally:
                 rounds.close()
                 self._gatherer.end_loop()
-                self._arrive()
+                self._update_position()
 
         return Rounds(begin, total)
 
     def log(self, /, **metrics: Any) -> None:
         """Add to this round's line of `metrics.jsonl`. NaN and infinity are written as null."""
-        self._timeline.settle()
+        self._commits.settle()
         try:
             checked = jsonable(plain(metrics))
         except UnsupportedValue as error:
             raise UsageError(f"run.log() was given {error}") from None
-        if checked.pop("round", self._moment.round) != self._moment.round or "loop" in checked:
+        if checked.pop("round", self._position.round) != self._position.round or "loop" in checked:
             raise UsageError("Covey writes the metrics 'round' and 'loop' itself; log yours under other names")
-        self._timeline.metrics |= checked
+        self._commits.metrics |= masked_within(checked)
 
     def gather(
         self,
@@ -151,9 +160,9 @@ class Run:
             eligible: `Eligibility(...)`, which says who may take part.
             over_selection: On devices, so many times the cohort are given the task, and the first to answer count.
         """
-        self._timeline.settle()
+        self._commits.settle()
         options = (secure, privacy, compress, max_weight, relative, eligible, over_selection)
-        request = Request(call, clients, fraction, min_clients, deadline, like, aggregate, *options)
+        request = GatherRequest(call, clients, fraction, min_clients, deadline, like, aggregate, *options)
         return self._exchange(self._gatherer.gather, request)
 
     def stream(
@@ -171,35 +180,55 @@ class Run:
             options: Those of `gather`. A count or a fraction says how many results make a round, 10 by
                 default, and a list who may take part. `like` is needed.
         """
-        self._timeline.settle()
-        pace = Pace(concurrency, max_staleness, discount)
+        self._commits.settle()
+        stream_options = StreamOptions(concurrency, max_staleness, discount)
         defaults = dict(Run.gather.__kwdefaults__ or {})
-        if unknown := sorted(options.keys() - defaults.keys()):
+        unknown = sorted(options.keys() - defaults.keys())
+        if unknown:
             raise UsageError(f"stream() has no option {unknown[0]!r}")
-        return self._exchange(partial(self._gatherer.stream, pace=pace), Request(call, **defaults | options))
+        return self._exchange(
+            partial(self._gatherer.stream, options=stream_options), GatherRequest(call, **defaults | options)
+        )
 
-    def _exchange(self, carry_out: Callable[[Request, Moment], Gathered], request: Request) -> Gathered:
-        """What cuts an exchange short from outside must not pass for a `break`, if the app catches it."""
-        guard, exchange = self._timeline.guard, partial(carry_out, request, self._next_moment())
+    @contextmanager
+    def _requiring(self, protection: Mapping[str, Any]) -> Iterator[None]:
+        """Refuse any exchange that lacks this `privacy=` and `secure=`, whoever asks for it."""
+        before = self._protection
+        self._protection = {**protection, **before}
+        try:
+            yield
+        finally:
+            self._protection = before
+
+    def _exchange(
+        self, carry_out: Callable[[GatherRequest, RunPosition], Gathered], request: GatherRequest
+    ) -> Gathered:
+        """Carry out a request. What cuts it short from outside must not pass for a `break`, if the app catches it."""
+        for name, required in self._protection.items():
+            if getattr(request, name) != required:
+                raise UsageError(
+                    f"a strategy's hook calls {request.call.task}() without the {name}= that fit() was given. Use "
+                    "round.gather(args={...}), or for another task run.gather(..., **round.protection)"
+                )
+        guard, exchange = self._commits.guard, partial(carry_out, request, self._next_position())
         try:
             return (
-                guard.exchange(request.call, request.clients, exchange)
-                if guard and self._timeline.round
-                else exchange()
+                guard.exchange(request.call, request.clients, exchange) if guard and self._commits.round else exchange()
             )
         except KeyboardInterrupt:
-            self._timeline.interrupt()
+            self._commits.interrupt()
             raise
         except (DiskError, Damaged, StateLost) as error:
-            self._timeline.fail(error)
+            self._commits.fail(error)
             raise
 
-    def _next_moment(self) -> Moment:
-        moment, self._moment = self._moment, self._moment._replace(call=self._moment.call + 1)
-        return moment
+    def _next_position(self) -> RunPosition:
+        position, self._position = self._position, self._position._replace(call=self._position.call + 1)
+        return position
 
-    def _arrive(self) -> None:
-        roles.in_round.set(bool(self._timeline.round))
-        self._moment = Moment(self._moment.seed, self._timeline.loop, self._timeline.round, 0)
+    def _update_position(self) -> None:
+        """Move the position and the generator to the round that has just begun, or out of the loop."""
+        roles.in_round.set(bool(self._commits.round))
+        self._position = RunPosition(self._position.seed, self._commits.loop, self._commits.round, 0)
         # In place, since the app may have kept `run.rng` in a variable.
-        self._rng.bit_generator.state = np.random.PCG64(self._moment.server_entropy()).state
+        self._rng.bit_generator.state = np.random.PCG64(self._position.server_entropy()).state

@@ -10,9 +10,10 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from covey.core import places
 from covey.core.errors import UsageError
-from covey.core.pairs import guess
+from covey.core.secrets.secret_finder import SecretFinder
+from covey.core.storage import places
+from covey.core.text.pairs import guess
 
 _BOOLEANS = {
     "true": True,
@@ -64,12 +65,14 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
         return _coerce(value, kind)
     except (ValueError, OverflowError):
         hint = ", with a point for decimals" if kind is float and "," in str(value) else ""
-        raise UsageError(f"the setting {name!r} takes {_noun(kind)}{hint}, not {value!r}") from None
+        shown = SecretFinder().settings({name: value})[name]
+        raise UsageError(f"the setting {name!r} takes {_noun(kind)}{hint}, not {shown!r}") from None
 
 
 def _coerce(value: Any, kind: Any) -> Any:
     origin, members = get_origin(kind) or kind, get_args(kind)
     text = value.strip() if isinstance(value, str) else None
+    choices = _choices(kind)
     if origin is Annotated:
         return _coerce(value, members[0])
     if origin in (Union, types.UnionType):
@@ -78,7 +81,7 @@ def _coerce(value: Any, kind: Any) -> Any:
         for member in sorted(members, key=lambda member: member is str):  # anything reads as text
             with suppress(ValueError):
                 return _coerce(value, member)
-    elif choices := _choices(kind):
+    elif choices:
         for choice in choices:
             spelt = (choice.name, choice.value) if isinstance(choice, enum.Enum) else (choice,)
             if value == choice or (text and text.lower() in [str(word).lower() for word in spelt]):
@@ -86,7 +89,8 @@ def _coerce(value: Any, kind: Any) -> Any:
     elif origin in (list, tuple, Sequence):
         return _sequence(value, origin, members)
     elif origin in (dict, Mapping):
-        if isinstance(mapping := value if text is None else guess(text), Mapping):
+        mapping = value if text is None else guess(text)
+        if isinstance(mapping, Mapping):
             return mapping
     elif origin in (bool, int, float, str, type(None)):
         return _scalar(value, text, origin)
@@ -116,7 +120,8 @@ def _scalar(value: Any, text: str | None, kind: type) -> Any:
 def _sequence(value: Any, origin: type, members: tuple[Any, ...]) -> Any:
     if isinstance(value, str):
         inner = value.strip().strip("[]()").strip()
-        value = listed if isinstance(listed := guess(value), list) else inner.split(",") if inner else []
+        listed = guess(value)
+        value = listed if isinstance(listed, list) else inner.split(",") if inner else []
         value = [item.strip() if isinstance(item, str) else item for item in value]
     if not isinstance(value, Sequence):
         raise ValueError
@@ -133,7 +138,8 @@ def _choices(kind: Any) -> Sequence[Any]:
 
 
 def _noun(kind: Any) -> str:
-    if choices := _choices(kind):
+    choices = _choices(kind)
+    if choices:
         return "one of " + ", ".join(str(getattr(choice, "value", choice)) for choice in choices)
     if get_origin(kind) in (Union, types.UnionType):
         return " or ".join("none" if member is type(None) else _noun(member) for member in get_args(kind))

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, overload
 
-from covey.core import toml
-from covey.core.checks import whole_number
 from covey.core.errors import UsageError
+from covey.core.text import toml
+from covey.core.text.checks import whole_number
 
 MAX_CLIENTS = 10**9
 MAX_NAME_BYTES = 80
@@ -19,12 +19,13 @@ _EXAMPLE = '[north]\ndata = "north.csv"\n\n[south]\ndata = "south.csv"'
 
 
 class Roster(Sequence[str]):
-    """Clients named `client-0`, `client-1` and so on. Holds nothing for any of them."""
+    """The names of a run's clients, by index: here `client-0`, `client-1` and so on, which take no memory."""
 
     def __init__(self, count: int) -> None:
         self._count = count
 
     def config(self, index: int) -> Mapping[str, Any]:
+        """The settings that become this client's `client.config`."""
         return {}
 
     def configs(self) -> Iterable[Mapping[str, Any]]:
@@ -32,7 +33,7 @@ class Roster(Sequence[str]):
         return ()
 
     def describe(self) -> str:
-        """What a resumed run has to match."""
+        """A short text for these clients, which a resumed run has to match."""
         return str(self._count)
 
     def _name(self, index: int) -> str:
@@ -70,7 +71,7 @@ class Roster(Sequence[str]):
 
 
 class Sites(Roster):
-    """Numbered in name order, as nodes are, so that the order of a file changes nothing."""
+    """Clients with names and settings. They are numbered in name order, as nodes are, whatever a file's order."""
 
     are_fixed = True  # the run was started with just these, so its result is meant to be theirs
 
@@ -102,7 +103,7 @@ class Sites(Roster):
 
 
 class Newcomers(Sites):
-    """Numbered as they come."""
+    """Clients that join while the run goes on, numbered in the order in which they come."""
 
     are_fixed = False
 
@@ -110,12 +111,14 @@ class Newcomers(Sites):
         super().__init__({})
 
     def extend(self, names: Sequence[str]) -> None:
+        """Add clients that have just joined."""
         self._indices |= {name: index for index, name in enumerate(names, self._count)}
         self._names += names
         self._count = len(self._names)
 
 
 def check_name(name: object) -> None:
+    """Raise `UsageError` unless this can be a client's name."""
     if not (isinstance(name, str) and name.strip() and name.isprintable()):
         raise UsageError(f"a client's name must be printable text, not {name!r}")
     if len(name.encode()) > MAX_NAME_BYTES:
@@ -123,6 +126,7 @@ def check_name(name: object) -> None:
 
 
 def roster_of(clients: int | Iterable[str] | Mapping[str, Mapping[str, Any]]) -> Roster:
+    """The roster for a count, a list of names, or each name with its settings."""
     if isinstance(clients, str) or not isinstance(clients, Iterable):
         count = whole_number("clients", clients, least=1)
         if count > MAX_CLIENTS:
@@ -130,7 +134,8 @@ def roster_of(clients: int | Iterable[str] | Mapping[str, Mapping[str, Any]]) ->
         return Roster(count)
     if not isinstance(clients, Mapping):
         names = list(clients)
-        if len(clients := {name: {} for name in names}) < len(names):
+        clients = {name: {} for name in names}
+        if len(clients) < len(names):
             raise UsageError(f"the name {max(names, key=names.count)!r} is given twice")
     if not clients:
         raise UsageError("a run needs at least one client")
@@ -153,14 +158,16 @@ def read_sites(path: Path) -> Sites:
         raise UsageError(f"{path} is not valid TOML: {error}. A sites file looks like this:\n\n{_EXAMPLE}") from None
 
     shared = _above_first_table(text)
-    if listed := [name for name in document.keys() - shared if not isinstance(document[name], dict)]:
+    listed = [name for name in document.keys() - shared if not isinstance(document[name], dict)]
+    if listed:
         raise UsageError(f"{path}: [[{listed[0]}]] is a list. Give each site a table of its own:\n\n{_EXAMPLE}")
     sites = {name: shared | table for name, table in document.items() if name not in shared}
     if not sites:
         raise UsageError(f"{path} names no sites. Give each a table of its own:\n\n{_EXAMPLE}")
     for name in sites:
+        table = document[name]
         # TOML reads [st.marys] and [sites.north] as a table within a table.
-        if (table := document[name]) and "collections" not in table and all(type(v) is dict for v in table.values()):
+        if table and "collections" not in table and all(type(v) is dict for v in table.values()):
             inner = next(iter(table))
             raise UsageError(
                 f'{path}: [{name}.{inner}] is ambiguous. Write ["{name}.{inner}"] or [{inner}] for a site '
@@ -170,7 +177,7 @@ def read_sites(path: Path) -> Sites:
 
 
 def _above_first_table(text: str) -> dict[str, Any]:
-    """Parsed by itself, since in the whole document a setting such as `adam.lr = 0.1` looks like a site."""
+    """The settings that all sites share. Parsed apart, since in the whole file `adam.lr = 0.1` looks like a site."""
     for bracket in re.finditer(r"^[ \t]*\[.*\][ \t]*(#.*)?$", text, re.MULTILINE):
         with suppress(toml.BadToml):  # the bracket was inside an array or a string
             return toml.parse(text[: bracket.start()])

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec
 
 from covey.core.errors import UsageError
-from covey.core.values import UnsupportedValue, Value, plain
+from covey.core.values.nested import UnsupportedValue, Value, plain
 from covey.federated.client import Client, Result
 from covey.federated.weights import roles
 
 if TYPE_CHECKING:
-    from covey.federated.wrapping import Step
+    from covey.federated.transforms.chain import Transform
 
 P = ParamSpec("P")
 
@@ -24,18 +24,18 @@ class Call:
     task: str
     args: tuple[Value, ...]
     kwargs: dict[str, Value]
-    steps: tuple["Step", ...] = ()  # a strategy's client half
+    steps: tuple["Transform", ...] = ()  # the transforms of a strategy or a study, the innermost first
     widens: bool = False  # the results' 16-bit floats are combined in float32
 
 
 class Task(Generic[P]):
-    """What `@app.task` makes of a function. It can still be called as one."""
+    """A function that `@app.task` has marked. `bind` prepares it for clients, and it can still be called directly."""
 
     def __init__(self, function: Callable[Concatenate[Client, P], Result]) -> None:
         functools.update_wrapper(self, function)
         self.function = function
         self.name = function.__name__
-        self._is_seeded = True  # or else it sees to the global generators itself
+        self._is_seeded = True  # False for a task that seeds the global generators itself
 
     def __call__(self, client: Client, *args: P.args, **kwargs: P.kwargs) -> Result:
         token = roles.in_task.set(True)

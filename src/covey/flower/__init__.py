@@ -1,9 +1,9 @@
-"""Running Flower's apps, unchanged, on Covey's fleets. No other package imports `flwr`.
+"""Runs Flower apps, unchanged, on Covey's fleets. No other package imports `flwr`.
 
-Start at `adapter`, which makes the Covey app, and `serving`, which runs its ServerApp. Messages go from the `grid`
-through the `post` to the `courier`. `screening`, `failures` and `waiting` tell when something is wrong, and
-`undefined` mends a metric that is NaN. `model`, `digests`, `rounds` and `starts` keep what the app has reached, some
-of which only `strategies` can see.
+Start with `adapter.py`, which makes the Covey app, and `serving.py`, which runs its ServerApp. The ServerApp sends
+through `grid.py` into the queue in `messages/`, and `dispatcher.py` takes the messages from there to the clients.
+`watching/` saves the model and the metrics, and notices failures. `project.py` reads the app's pyproject.toml. On a
+coordinator, `starts.py` and `digests.py` keep the app's files across restarts and check them.
 """
 
 import os
@@ -15,12 +15,12 @@ if TYPE_CHECKING:
 
 
 def adapt(folder: Path) -> "App":
-    """The Covey app that runs the Flower app in a folder. Stored bundles call this by name."""
+    """Return the Covey app that runs the Flower app in a folder. Stored bundles call this by name."""
     # Flower reads these as it is imported.
     os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
-    from covey.flower.project import Project, check_installed
+    from covey.flower.project import FlowerProject, check_installed
 
     check_installed()
     from covey.flower.adapter import app_for
 
-    return app_for(Project.read(folder))
+    return app_for(FlowerProject.read(folder))

@@ -1,5 +1,6 @@
 """A Flower app as a Covey app: its ClientApp runs as a task, and its ServerApp beside the server function."""
 
+import atexit
 import gc
 import pkgutil
 import random
@@ -15,27 +16,26 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import ServerApp
 from flwr.supercore.logger import update_console_handler
 
-from covey.core import codec
 from covey.core.errors import UsageError
 from covey.core.sources import files_of
-from covey.core.values import Value
-from covey.federated import seeding
+from covey.core.values import codec
+from covey.core.values.nested import Value
 from covey.federated.app import App
-from covey.federated.called import CalledClient
 from covey.federated.client import Client, Result
-from covey.federated.deployment.fleet import NodeFleet
-from covey.federated.identity import file_digests
+from covey.federated.lifecycle.identity import file_digests
+from covey.federated.lifecycle.source import loading
 from covey.federated.run import Run
-from covey.federated.source import loading
-from covey.federated.vetting import Refused
-from covey.flower import arrays as quick_arrays
-from covey.flower import records
+from covey.federated.tasks import seeding
+from covey.federated.transforms.called_client import CalledClient
+from covey.federated.transforms.validation import Refused
 from covey.flower.grid import SERVER, become, node_id
-from covey.flower.project import Project
-from covey.flower.screening import screen, screen_before_mods
+from covey.flower.messages import arrays as quick_arrays
+from covey.flower.messages import records
+from covey.flower.messages.screening import screen, screen_before_mods
+from covey.flower.project import FlowerProject
 
 
-def app_for(project: Project) -> App:
+def app_for(project: FlowerProject) -> App:
     """The Covey app that runs this Flower app."""
     update_console_handler(colored=sys.stderr.isatty())
     quick_arrays.install()
@@ -62,23 +62,23 @@ def app_for(project: Project) -> App:
 
     @app.server
     def main(run: Run, overrides: dict[str, Any] | None = None) -> None:
-        from covey.flower.serving import Serving  # and so Flower's strategies, which no worker needs
+        from covey.flower.serving import ServerAppRunner  # and so Flower's strategies, which no worker needs
 
         server_app = _component(project.server, ServerApp)
         # Flower's strategies draw their cohorts from Python's generator, and its privacy draws noise from NumPy's.
         # So outside a simulation that one is left alone: the seed is no secret.
         seed = int(run.rng.integers(2**32))
-        if isinstance(run._asker.fleet, NodeFleet):
+        if run._fleet.is_remote:
             random.seed(seed)
         else:
             client_app()  # what it lacks is better heard of once, and now
             seeding.seed_globals(seed)
-        Serving(run, project, overrides or {}).serve(server_app)
+        ServerAppRunner(run, project, overrides or {}).serve(server_app)
 
     return app
 
 
-def _code(project: Project) -> dict[str, str]:
+def _code(project: FlowerProject) -> dict[str, str]:
     modules = [reference.partition(":")[0] for reference in (project.server, project.client)]
     return file_digests([path for module in modules for path in files_of(module, project.folder)], project.folder)
 
@@ -91,22 +91,22 @@ def _answer(
     run_config: Mapping[str, Any],
     factors: list[str],
 ) -> Result:
-    letter, node = codec.decode(client.member.parcel or b""), node_id(client.index)
-    if letter["type"] == "evaluate" and _lacks_evaluation(client_app):
+    envelope, node = codec.decode(client.member.parcel or b""), node_id(client.index)
+    if envelope["type"] == "evaluate" and _lacks_evaluation(client_app):
         error = ErrorCode.CLIENT_APP_RAISED_EXCEPTION, "No evaluate function registered with name 'default'"
         return Result({"error": error, "optional": True})
     # Made now, by this machine's clock, which is the one that the reply's time to live is measured on.
     metadata = Metadata(
-        run_id, letter["id"], SERVER, node, "", letter["group"], time.time(), letter["ttl"], letter["type"]
+        run_id, envelope["id"], SERVER, node, "", envelope["group"], time.time(), envelope["ttl"], envelope["type"]
     )
-    sent = [arrays[at] for at in letter["arrays"]]
-    message = records.message(metadata, records.unpack(letter["outline"], sent))
+    sent = [arrays[at] for at in envelope["arrays"]]
+    message = records.message(metadata, records.unpack(envelope["outline"], sent))
     state = records.unpack(*client.state["records"]) if "records" in client.state else RecordDict()
     node_config = {"partition-id": client.index, "num-partitions": client.count, **client.config}
     context = Context(run_id, node, node_config, state, dict(run_config))
 
-    if letter["seed"] is not None:
-        seeding.seed_globals(letter["seed"])
+    if not client.is_noise_secret:
+        seeding.seed_globals(envelope["seed"])
     become(run_id, node)
     try:
         reply = client_app(message, context)
@@ -115,7 +115,7 @@ def _answer(
     if not isinstance(reply, Message):
         raise TypeError(f"the ClientApp returned {type(reply).__name__}, not a Message")
     if reply.has_content():
-        screen(reply.content, letter["type"], sent, factors)
+        screen(reply.content, envelope["type"], sent, factors)
     if context.state or "records" in client.state:
         client.state["records"] = tuple(records.pack(context.state))
     value: Value = (
@@ -137,4 +137,5 @@ def _component(reference: str, kind: type) -> Any:
     if not isinstance(found, kind):
         raise UsageError(f"{reference} is a {type(found).__name__}, not a {kind.__name__}")
     gc.freeze()  # or every full collection walks all that Flower and the framework have imported
+    atexit.register(gc.unfreeze)  # or a file that the app keeps open would never be flushed
     return found

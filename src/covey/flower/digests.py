@@ -1,4 +1,4 @@
-"""The SHA-256 that each of a Flower app's model files had when it was written. Reading these needs no Flower.
+"""Records the SHA-256 of each model file as it is written, so that damage is noticed later. It needs no Flower.
 
 The app may move, copy or replace such a file, so it is known by its size and its time, and not by its name.
 """
@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from covey.core import files
+from covey.core.storage import files
 from covey.protocol.states import JOURNAL
 from covey.protocol.stored_files import StoredFile
 
@@ -27,12 +27,13 @@ def note_digest(run: Path, draft: Path, data: bytes) -> None:
 
 
 def damaged_models(run: Path, found: Mapping[str, StoredFile]) -> dict[str, str]:
-    """Those of a run's files that are damaged models, each with the digest that it was written with."""
+    """Return the model files that do not match their recorded digests, each with the digest that it should have."""
     written = defaultdict(list)
     with suppress(FileNotFoundError), (run / _LIST).open("rb") as file:
         for line in file:
             with suppress(ValueError):
-                if files.is_whole_json(record := json.loads(line), since=1):
+                record = json.loads(line)
+                if files.is_whole_json(record, since=1):
                     written[record["size"], record["time"]].append(record["digest"])
     damaged = {}
     for name, stored in found.items():

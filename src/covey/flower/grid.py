@@ -1,4 +1,4 @@
-"""The `Grid` that a ServerApp is given."""
+"""Covey's implementation of Flower's `Grid`, through which a ServerApp sends messages and gets replies."""
 
 import copy
 import itertools
@@ -14,27 +14,30 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-from covey.flower import records
-from covey.flower.model import GlobalModel
-from covey.flower.numbering import Numbering
-from covey.flower.post import Letter, Post
-from covey.flower.rounds import RoundLog
-from covey.flower.undefined import fill_in_replies
-from covey.flower.waiting import WaitWatch
+from covey.flower.messages import records
+from covey.flower.messages.numbering import RoundNumbering
+from covey.flower.messages.queue import MessageQueue, QueuedMessage
+from covey.flower.watching.model import GlobalModel
+from covey.flower.watching.rounds import RoundLog
+from covey.flower.watching.undefined import fill_in_replies
+from covey.flower.watching.unmasking import UnmaskingGuard
+from covey.flower.watching.waiting import WaitWatch
 
 SERVER = 1  # the node that Flower takes its ServerApp for
 
 
 def node_id(client: int) -> int:
+    """Return Flower's node id for a client's index. The ids start after the server's."""
     return client + SERVER + 1
 
 
 def become(run_id: int, node: int) -> None:
-    """Say whose messages this process makes from now on. Flower makes none until it knows."""
+    """Set the run and the node that Flower stamps on this process's new messages. It makes none until these are set."""
     TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, run_id, node
 
 
 def reply_to(sent: Metadata, answer: RecordDict | Error) -> Message:
+    """Build the reply to a message, from a client's records or an error."""
     metadata = Metadata(
         run_id=sent.run_id,
         message_id=f"re-{sent.message_id}",
@@ -50,12 +53,12 @@ def reply_to(sent: Metadata, answer: RecordDict | Error) -> Message:
 
 
 class CoveyGrid(Grid):
-    """Leaves the ServerApp's messages in the post, for the courier to take to a fixed number of nodes."""
+    """The `Grid` of a ServerApp. It puts messages on the queue, for the dispatcher to take to a fixed set of nodes."""
 
     def __init__(
         self,
-        post: Post,
-        numbering: Numbering,
+        queue: MessageQueue,
+        numbering: RoundNumbering,
         log: RoundLog,
         model: GlobalModel,
         run_id: int,
@@ -65,10 +68,11 @@ class CoveyGrid(Grid):
     ) -> None:
         """`weights` are the metrics that the app's strategies weigh clients by, as they become known."""
         self._weights = weights
-        self._post, self._numbering, self._log, self._model = post, numbering, log, model
+        self._queue, self._numbering, self._log, self._model = queue, numbering, log, model
         self._nodes = range(node_id(0), node_id(nodes))
         self._run = replace(Run.create_empty(run_id), override_config=overrides)
         self._waits = WaitWatch(nodes)
+        self._unmasking = UnmaskingGuard()
         self._ids = map(str, itertools.count(1))
         self._sending = threading.Lock()
 
@@ -86,45 +90,51 @@ class CoveyGrid(Grid):
 
     def get_node_ids(self) -> Iterable[int]:
         # Other threads may keep an eye on the nodes for as long as they like, as Flower's own does.
-        error = self._waits.asked(sys._getframe()) if threading.current_thread() is self._post.app_thread else None
+        error = self._waits.asked(sys._getframe()) if threading.current_thread() is self._queue.app_thread else None
         if error:
-            self._post.fail(error)
+            self._queue.fail(error)
         return list(self._nodes)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        return [letter.metadata.message_id for letter in self._push(messages, None)]
+        return [queued.metadata.message_id for queued in self._push(messages, None)]
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         self._waits.reset()
-        # A moment's wait, so that an app that polls in a tight loop does not starve the courier.
-        replies = self._post.collect(list(message_ids), 0.001)
+        # A moment's wait, so that an app that polls in a tight loop does not starve the dispatcher.
+        replies = self._queue.collect(list(message_ids), 0.001)
+        self._unmasking.received(replies)
         fill_in_replies(replies, self._weights)
         return replies
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
-        letters = self._push(messages, timeout)
-        ids = [letter.metadata.message_id for letter in letters]
-        replies = self._post.collect(ids, timeout, to_the_end=bool(timeout))
-        self._post.give_up(ids)
-        if len(replies) < len(letters):
-            self._log.give_up(letters, "was still at an earlier message when the time was up")
+        batch = self._push(messages, timeout)
+        ids = [queued.metadata.message_id for queued in batch]
+        replies = self._queue.collect(ids, timeout, to_the_end=bool(timeout))
+        self._queue.give_up(ids)
+        if len(replies) < len(batch):
+            self._log.give_up(batch, "was still at an earlier message when the time was up")
+        self._unmasking.received(replies)
         fill_in_replies(replies, self._weights)
         return replies
 
-    def _push(self, given: Iterable[Message], timeout: float | None) -> list[Letter]:
+    def _push(self, given: Iterable[Message], timeout: float | None) -> list[QueuedMessage]:
         messages = list(given)
         for message in messages:
-            if (node := message.metadata.dst_node_id) not in self._nodes:
+            node = message.metadata.dst_node_id
+            if node not in self._nodes:
                 raise ValueError(f"there is no node {node}; grid.get_node_ids() gives those that there are")
+        error = self._unmasking.objection(messages)
+        if error:
+            self._queue.fail(error)
         self._waits.reset()
         self._model.sent(messages)
         with self._sending:
-            letters = []
-            for message, round in zip(messages, self._numbering.place(messages, self._post.is_idle), strict=True):
+            batch = []
+            for message, round in zip(messages, self._numbering.place(messages, self._queue.is_idle), strict=True):
                 metadata = message.metadata
-                vars(metadata)["_message_id"] = next(self._ids)  # Flower's own grids set it so
+                vars(metadata)["_message_id"] = next(self._ids)  # it has no setter; Flower's own grids do the same
                 client, seconds = self._nodes.index(metadata.dst_node_id), min(metadata.ttl, timeout or metadata.ttl)
-                letters.append(Letter(client, copy.copy(metadata), records.pack(message.content), seconds, round))
-            self._log.sent(letters)
-            self._post.send(letters)
-        return letters
+                batch.append(QueuedMessage(client, copy.copy(metadata), records.pack(message.content), seconds, round))
+            self._log.sent(batch)
+            self._queue.send(batch)
+        return batch

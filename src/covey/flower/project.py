@@ -1,24 +1,28 @@
-"""What a Flower app's pyproject.toml says. Reading it needs no Flower, so a machine without it can submit the app."""
+"""Reads a Flower app's pyproject.toml. This needs no Flower, so a machine without it can submit the app."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from packaging.specifiers import SpecifierSet
+from pathspec import GitIgnoreSpec
 
-from covey.core import places, toml
 from covey.core.errors import UsageError, sample
-from covey.runtimes import requirements
-from covey.runtimes.requirements import read_toml
+from covey.core.storage import places
+from covey.core.text import toml
+from covey.runtimes.execution import requirements
+from covey.runtimes.execution.requirements import read_toml
 
 if TYPE_CHECKING:
-    from covey.federated.source import AppFile
+    from covey.federated.lifecycle.source import AppFile
 
 TESTED = ">=1.40,<1.43"  # as in the extra `flower`. The adapter stands on private classes, which move
+_FAB_SUFFIXES = (".py", ".toml", ".md", ".yaml", ".yml", ".json", ".jsonl")
 _PAIR = re.compile(r"""\s*([^\s=]+)\s*=\s*('[^']*'|"(?:[^"\\]|\\.)*"|\S+)""")
 _ENTRY = """\
 # /// script
@@ -33,17 +37,25 @@ app = adapt(Path(__file__).parent)
 
 
 @dataclass(frozen=True)
-class Project:
+class FlowerProject:
+    """A Flower app's folder, with the components, run config and options that its pyproject.toml declares."""
+
     folder: Path
     server: str  # as in "package.module:name"
     client: str
     config: dict[str, Any]
     supernodes: int | None
     min_clients: int | None  # that must have a part in the run. Without it, all that are asked must
+    include: Sequence[str] = ()  # as for `App`
+    fab_include: Sequence[str] = ()
+    fab_exclude: Sequence[str] = ()
 
     @classmethod
-    def find(cls, given: Path) -> "Project | None":
-        """None for anything but a Flower app's folder. One that also has an app.py for Covey has been ported."""
+    def find(cls, given: Path) -> "FlowerProject | None":
+        """Read the project if `given` is a Flower app's folder, and return None otherwise.
+
+        A folder that also has an app.py for Covey has been ported, and gives None too.
+        """
         path, ours = given / "pyproject.toml", given / "app.py"
         if not path.is_file() or (ours.is_file() and b"covey" in ours.read_bytes()):
             return None
@@ -52,7 +64,8 @@ class Project:
         )
 
     @classmethod
-    def read(cls, folder: Path) -> "Project":
+    def read(cls, folder: Path) -> "FlowerProject":
+        """Read the folder's pyproject.toml. Raise `UsageError` if it does not describe a Flower app."""
         path = folder / "pyproject.toml"
         tools = _table(read_toml(path), "tool")
         flwr = _table(tools, "flwr")
@@ -64,18 +77,49 @@ class Project:
         federation = str(_table(flwr, "federations").get("default", ""))
         supernodes = _table(flwr, "federations", federation, "options").get("num-supernodes")
         config = dict(_flattened(_table(flwr, "app", "config"), str(path)))
-        return cls(folder.resolve(), str(server), str(client), config, supernodes, _min_clients(tools, path))
+        patterns = [
+            _patterns(_table(tools, "covey"), "include", path),
+            _patterns(_table(flwr, "app"), "fab-include", path),
+            _patterns(_table(flwr, "app"), "fab-exclude", path),
+        ]
+        return cls(folder.resolve(), str(server), str(client), config, supernodes, _min_clients(tools, path), *patterns)
+
+    def offers(self, name: str) -> bool | None:
+        """Whether `fab-include` and `fab-exclude` send a file. None if they do not say."""
+        wanted, unwanted = self._fab_specs
+        if name == "pyproject.toml":
+            return None
+        if unwanted.match_file(name):
+            return False
+        if not self.fab_include:
+            return None
+        # Flower sends no other kind of file, even from a folder that is listed.
+        return wanted.match_file(name) and (name.endswith(_FAB_SUFFIXES) or None)
+
+    @cached_property
+    def _fab_specs(self) -> tuple[GitIgnoreSpec, GitIgnoreSpec]:
+        try:
+            return GitIgnoreSpec.from_lines(self.fab_include), GitIgnoreSpec.from_lines(self.fab_exclude)
+        except (ValueError, re.error) as error:
+            raise UsageError(f"fab-include or fab-exclude in {self.folder / 'pyproject.toml'}: {error}") from None
 
     def entry(self) -> "AppFile":
-        """A file that exists only in memory and in bundles. It asks for a tested Flower, and so for no Ray."""
-        from covey.federated.source import AppFile  # and so NumPy, which `covey run` imports only after its fork
+        """Return a generated Covey app file that adapts this project. It exists only in memory and in bundles.
+
+        It depends on a tested Flower in place of the app's own pin, and so on no Ray.
+        """
+        # This imports NumPy, which `covey run` does only after its fork.
+        from covey.federated.lifecycle.source import AppFile
 
         declared = requirements.of_project(self.folder / "pyproject.toml")
         needs = [line for line in declared if requirements.name_of(line) != "flwr"] + [f"flwr{TESTED}"]
         return AppFile(self.folder / "covey_flower_entry.py", _ENTRY.format(dependencies=json.dumps(needs)).encode())
 
     def overrides(self, run_config: Iterable[str], settings: Mapping[str, str]) -> dict[str, Any]:
-        """From `--run-config`, in Flower's syntax, and from `--set`, where text needs no quotes."""
+        """Parse the user's changes to the run config.
+
+        `--run-config` has Flower's syntax; in `--set`, text needs no quotes.
+        """
         found: dict[str, Any] = {}
         for given in run_config:
             is_file = given.endswith(".toml") and "=" not in given
@@ -83,7 +127,8 @@ class Project:
         for name, text in settings.items():
             is_text = isinstance(self.config.get(name, ""), str)
             found |= {name: text} if is_text else _flattened(_parse_pairs(f"{name}={text}"), "--set")
-        if unknown := sorted(found.keys() - self.config.keys()):
+        unknown = sorted(found.keys() - self.config.keys())
+        if unknown:
             raise UsageError(
                 f"unknown setting {unknown[0]!r}; this app takes: {sample(list(self.config), 40) or 'none'}"
             )
@@ -91,6 +136,7 @@ class Project:
 
 
 def check_installed() -> None:
+    """Raise `UsageError` unless a tested version of Flower is installed."""
     try:
         found = metadata.version("flwr")
     except metadata.PackageNotFoundError:
@@ -102,14 +148,22 @@ def check_installed() -> None:
 
 def _min_clients(tools: Mapping[str, Any], path: Path) -> int | None:
     ours = _table(tools, "covey")
-    if unknown := sorted(ours.keys() - {"min-clients"}):
-        raise UsageError(f"[tool.covey] in {path} takes only min-clients, not {unknown[0]!r}")
+    unknown = sorted(ours.keys() - {"min-clients", "include"})
+    if unknown:
+        raise UsageError(f"[tool.covey] in {path} takes only min-clients and include, not {unknown[0]!r}")
     if "min-clients" not in ours:
         return None
     given = ours["min-clients"]
     if type(given) is not int or given < 1:
         raise UsageError(f"min-clients in {path} must be a whole number of at least 1, not {given!r}")
     return given
+
+
+def _patterns(table: Mapping[str, Any], key: str, path: Path) -> list[str]:
+    patterns = table.get(key, [])
+    if not (isinstance(patterns, list) and all(isinstance(pattern, str) for pattern in patterns)):
+        raise UsageError(f'{key} in {path} takes a list of patterns, such as ["labels.json"]')
+    return patterns
 
 
 def _parse_pairs(text: str) -> dict[str, Any]:

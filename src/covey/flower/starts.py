@@ -1,4 +1,4 @@
-"""A Flower app's files on a coordinator, which starts the app over if its process is lost.
+"""Keeps a Flower app's files on a coordinator, which starts the app over if its process is lost.
 
 A ServerApp keeps its progress in its own variables, so there is nothing to resume from. What the earlier start had
 reached may be better than what the next one does, so it is first put aside in a folder `start-N`.
@@ -12,9 +12,9 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from covey.core import files
 from covey.core.errors import CoveyError
-from covey.federated.folder import RunFolder, writing
+from covey.core.storage import files
+from covey.federated.journal.run_folder import RunFolder, writing
 from covey.protocol.states import BESIDE_THE_APPS, JOURNAL, LAST_SENT, MODEL, TIMELINE
 
 logger = logging.getLogger("covey")
@@ -26,8 +26,11 @@ _PAUSE_FACTOR = 500
 _NOT_FOR_THE_APP = (MODEL, BESIDE_THE_APPS, LAST_SENT, TIMELINE)
 
 
-class Start:
-    """One start of a Flower app. `code` is the app's folder, if that is deleted when the job ends."""
+class AttemptFiles:
+    """Counts the starts of a Flower app, puts the previous one's files aside, and saves those of this one.
+
+    `code` is the app's folder, if that is deleted when the job ends.
+    """
 
     def __init__(self, folder: RunFolder, code: Path | None) -> None:
         self._folder, self._code = folder, code

@@ -1,4 +1,4 @@
-"""A job that has been submitted."""
+"""`Job`, the handle on a job that has been submitted."""
 
 import threading
 import time
@@ -6,18 +6,19 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from covey.core import places
+from covey.core.console.terminal import say
 from covey.core.errors import CoveyError, UsageError, sample
-from covey.core.terminal import say
-from covey.jobs import venue
+from covey.core.storage import places
+from covey.jobs import connection
 from covey.jobs.options import Place
-from covey.protocol import following, pulling
-from covey.protocol.link import Link
-from covey.protocol.states import UNFINISHED, Cause, EngineName, Part, State, checked_id
+from covey.jobs.submitting import follow_job
+from covey.protocol.client import following, pulling
+from covey.protocol.client.link import Link
+from covey.protocol.states import UNFINISHED, EngineName, ExitCause, JobState, ReplicaRole, checked_id
 
 
 class JobFailed(CoveyError):
-    """The job has ended, and has not succeeded."""
+    """Raised by `Job.wait` when a job has ended and has not succeeded. It has the job's `id`, `state` and `reason`."""
 
     def __init__(self, id: str, state: str, reason: str | None) -> None:
         super().__init__(id, state, reason)
@@ -28,14 +29,18 @@ class JobFailed(CoveyError):
 
 
 class Job:
-    """What `submit()` returns. `Job(id)` finds one that was submitted to a coordinator earlier."""
+    """A submitted job, to wait for, cancel or fetch from.
 
-    _watcher: threading.Thread | None = None  # of the data that a job on this machine may write to
+    `submit()` returns one. `Job(id)` finds one that was submitted to a coordinator earlier.
+    """
+
+    _watcher: threading.Thread | None = None  # watches the data that a job on this machine may write to
+    _log_offset = 0  # what a job had logged before it was resumed is not shown again
 
     def __init__(self, id: str, *, server: str | None = None) -> None:
         self.id = checked_id(id)
         self.out: Path | str | None = None  # the folder or URL that has, or will have, the outputs
-        self._server = venue.named(server)
+        self._server = connection.named(server)
         self._engine: EngineName | None = None
         if not self._server:
             raise UsageError("name the job's coordinator with COVEY_SERVER or `server`")
@@ -52,11 +57,12 @@ class Job:
 
     @property
     def state(self) -> str:
+        """The job's state at this moment, such as "queued", "running" or "succeeded"."""
         return str(self._current()["state"])
 
     @property
     def reason(self) -> str | None:
-        """Why it waits, or has not succeeded."""
+        """Why the job waits, or has not succeeded."""
         reason: str | None = self._current()["reason"]
         return reason
 
@@ -64,28 +70,22 @@ class Job:
         """Show the log until the job ends. Raises `JobFailed` unless it succeeds, and TimeoutError if it goes on."""
         give_up = float("inf") if timeout is None else time.monotonic() + timeout
         with self._connected() as link, following.patient_until(give_up):
-            for _ in () if quiet else following.narrate(link, self.id):
-                if time.monotonic() > give_up:
-                    break
-            while True:
-                job = following.current(link, self.id, wait=min(max(give_up - time.monotonic(), 0), 5))
-                if job["state"] not in UNFINISHED:
-                    break
-                if time.monotonic() >= give_up:
-                    raise TimeoutError(f"job {self.id} is still {job['state']}")
+            job = follow_job(link, self.id, quiet=quiet, give_up=give_up, offset=self._log_offset)
             self._await_watcher()
-            self._bring_home()
-        if job["state"] != State.SUCCEEDED:
+            self._fetch_outputs()
+        if job["state"] != JobState.SUCCEEDED:
             raise JobFailed(self.id, job["state"], job["reason"])
-        workers = [one for one in job["replicas"] if one["name"].startswith(Part.WORKER)]
-        clean = (Cause.FINISHED, Cause.STOPPED)
-        if not quiet and (stopped := [one["name"] for one in workers if one["cause"] == Cause.STOPPED]):
+        workers = [one for one in job["replicas"] if one["name"].startswith(ReplicaRole.WORKER)]
+        clean = (ExitCause.FINISHED, ExitCause.STOPPED)
+        stopped = [one["name"] for one in workers if one["cause"] == ExitCause.STOPPED]
+        failed = [one["name"] for one in workers if one["cause"] not in clean]
+        if stopped and not quiet:
             say(f"the job stopped {sample(stopped)} after its primary had finished, so their outputs may be incomplete")
-        if not quiet and (failed := [one["name"] for one in workers if one["cause"] not in clean]):
+        if failed and not quiet:
             say(f"the primary has finished, but {sample(failed)} failed, so their outputs may be incomplete")
 
     def cancel(self) -> None:
-        """Returns once the job's processes are gone. A job that has ended stays as it is."""
+        """End the job, and return once its processes are gone. A job that has ended stays as it is."""
         with self._connected() as link:
             following.patiently(lambda: link.call("POST", f"/v1/jobs/{self.id}/cancel"))
             following.end(link, self.id)
@@ -110,9 +110,9 @@ class Job:
             say(f"could not pass {name} on to job {self.id}: {error}")
 
     def _has_ended(self, seconds: float) -> bool:
-        """Wait so long for the job's end. It has also ended if its private coordinator has."""
+        """Wait up to so long, and return whether the job has ended. It also has if its private coordinator has."""
         give_up = time.monotonic() + seconds
-        with suppress(CoveyError), venue.reconnected(self._engine) as link:
+        with suppress(CoveyError), connection.reconnected(self._engine) as link:
             while link.call("GET", f"/v1/jobs/{self.id}?wait={min(seconds, 5):.3f}")["state"] in UNFINISHED:
                 if time.monotonic() >= give_up:
                     return False
@@ -122,12 +122,13 @@ class Job:
         if self._watcher:
             self._watcher.join()
 
-    def _bring_home(self) -> None:
-        if isinstance(self.out, Path) and not venue.shares_files(self._server, self._engine):
+    def _fetch_outputs(self) -> None:
+        """Copy the outputs into `out`, unless the job has written them there itself."""
+        if isinstance(self.out, Path) and not connection.shares_files(self._server, self._engine):
             self.pull(self.out)
 
     def _connected(self) -> AbstractContextManager[Link]:
-        return venue.connected(self._server, self._engine)
+        return connection.connected(self._server, self._engine)
 
     def _current(self) -> Any:
         with self._connected() as link:

@@ -9,29 +9,31 @@ from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from typing import Any, Literal, TypeAlias, TypedDict
 
-from covey.core import units
 from covey.core.errors import UsageError
-from covey.core.nesting import is_too_deep
-from covey.core.pairs import SpeltFloat
+from covey.core.text import units
+from covey.core.text.nesting import is_too_deep
+from covey.core.text.pairs import SpeltFloat
 from covey.protocol.reading import explained, refuse_unknown, spelling
-from covey.protocol.specs import Pool
-from covey.protocol.states import EngineName, Part
+from covey.protocol.specs import ReplicaPool
+from covey.protocol.states import EngineName, ReplicaRole
 from covey.protocol.submission import Scheduling
-from covey.runtimes.conventions.sagemaker import argument_for
+from covey.runtimes.execution.conventions.sagemaker import argument_for
 
 Place: TypeAlias = str | os.PathLike[str]
 Duration: TypeAlias = float | str | timedelta
 
 # A NAME=VALUE that is text, because as a number in the JSON of SM_HPS, version 3.10 would be read as 3.1.
 _VERSION = re.compile(r".*=[1-9]\d*\.10|.*version.*=\d+\.\d+0", re.IGNORECASE)
-_PARTS = {
-    **{name: part for part in Part for name in (part.value, f"{part}s")},
-    "chief": Part.PRIMARY,
-    "ps": Part.PARAMETER_SERVER,
+_ROLES = {
+    **{name: part for part in ReplicaRole for name in (part.value, f"{part}s")},
+    "chief": ReplicaRole.PRIMARY,
+    "ps": ReplicaRole.PARAMETER_SERVER,
 }
 
 
-class Options(TypedDict, total=False):
+class SubmitOptions(TypedDict, total=False):
+    """The keyword arguments of `submit()`. docs/jobs.md describes each."""
+
     name: str
     args: Sequence[object]
     env: Mapping[str, object]
@@ -70,9 +72,10 @@ class Options(TypedDict, total=False):
 
 
 def scheduling_of(options: Mapping[str, Any]) -> Scheduling:
+    """Read and check the options that say when and where a job runs."""
     given = {name: options[name] for name in Scheduling.model_fields if options.get(name) is not None}
     if "start_time" in given:
-        given["start_time"] = _moment(given["start_time"])
+        given["start_time"] = _start_time(given["start_time"])
     if "strategy" in given:
         given["strategy"] = str(given["strategy"]).lower()
     if "engine" in given:
@@ -84,28 +87,32 @@ def scheduling_of(options: Mapping[str, Any]) -> Scheduling:
         return Scheduling(**given)
 
 
-def pools_of(options: Mapping[str, Any]) -> dict[Part, Pool]:
-    """`cpu`, `memory`, `gpus` and `accelerator` hold for every pool that does not say otherwise."""
-    shared = {name: options[name] for name in Pool.model_fields if name in options}
+def pools_of(options: Mapping[str, Any]) -> dict[ReplicaRole, ReplicaPool]:
+    """Read a job's pools of replicas, by role.
+
+    `cpu`, `memory`, `gpus` and `accelerator` hold for every pool that does not say otherwise.
+    """
+    shared = {name: options[name] for name in ReplicaPool.model_fields if name in options}
     count = _pool(shared, "").replicas
     shared.pop("replicas", None)
-    pools = {Part.PRIMARY: _pool(shared, "")}
+    pools = {ReplicaRole.PRIMARY: _pool(shared, "")}
     if count > 1:
-        pools[Part.WORKER] = _pool({**shared, "replicas": count - 1}, "")
-    named: set[Part] = set()
+        pools[ReplicaRole.WORKER] = _pool({**shared, "replicas": count - 1}, "")
+    named: set[ReplicaRole] = set()
     for name, fields in table(options, "pools").items():
-        refuse_unknown([key := spelling(name)], _PARTS if key in _PARTS else list(map(str, Part)), "pools")
-        if _PARTS[key] in named:
-            raise UsageError(f"pools gives {_PARTS[key]} twice")
-        named.add(_PARTS[key])
+        key = spelling(name)
+        refuse_unknown([key], _ROLES if key in _ROLES else list(map(str, ReplicaRole)), "pools")
+        if _ROLES[key] in named:
+            raise UsageError(f"pools gives {_ROLES[key]} twice")
+        named.add(_ROLES[key])
         if not isinstance(fields, Mapping):
             raise UsageError(f'pools.{name} takes a table, such as {{"replicas": 2, "cpu": 4}}')
-        if "replicas" in options and _PARTS[key] is Part.WORKER:
+        if "replicas" in options and _ROLES[key] is ReplicaRole.WORKER:
             raise UsageError("replicas is short for a pool of workers; give one or the other")
         fields = {spelling(field): value for field, value in fields.items()}
-        refuse_unknown(fields, Pool.model_fields, f"pools.{name}")
+        refuse_unknown(fields, ReplicaPool.model_fields, f"pools.{name}")
         inherited = {key: value for key, value in shared.items() if key != "accelerator" or fields.get("gpus") != 0}
-        pools[_PARTS[key]] = _pool(inherited | fields, f"pools.{name}")
+        pools[_ROLES[key]] = _pool(inherited | fields, f"pools.{name}")
     return pools
 
 
@@ -117,18 +124,21 @@ def hyperparameter_fields(given: Mapping[str, Any]) -> dict[str, Any]:
             values[name] = str(value)
         elif not is_too_deep({name: value}):
             with suppress(TypeError, ValueError):  # the spec names what is not JSON
-                if (spelt := argument_for(value)) != argument_for(json.loads(json.dumps(value))):
+                spelt = argument_for(value)
+                if spelt != argument_for(json.loads(json.dumps(value))):
                     spellings[name] = spelt
     return {"hyperparameters": values, "spellings": spellings}
 
 
 def _overflows(number: SpeltFloat) -> bool:
-    """As a commit's hash does, such as 12e4567."""
+    """Whether text was read as a number that is too large, as a commit's hash such as 12e4567 is."""
     return math.isinf(number) and "inf" not in str(number)
 
 
 def secrets_of(options: Mapping[str, Any]) -> dict[str, str]:
-    if isinstance(given := options.get("secrets", ()), Mapping):
+    """The secrets' values by name. One that is only named is read from this process's variable."""
+    given = options.get("secrets", ())
+    if isinstance(given, Mapping):
         return dict(given)
     names = words([given] if isinstance(given, str) else given, "secrets")
     for name in names:
@@ -141,7 +151,8 @@ def secrets_of(options: Mapping[str, Any]) -> dict[str, str]:
 
 def is_forced(options: Mapping[str, Any]) -> bool:
     """Whether the job is to resume although its arguments or data have changed."""
-    if not isinstance(force := options.get("force", False), bool):
+    force = options.get("force", False)
+    if not isinstance(force, bool):
         raise UsageError("force takes true or false")
     if force and not options.get("resume"):
         raise UsageError("--force goes with --resume; a run is never overwritten")
@@ -149,18 +160,22 @@ def is_forced(options: Mapping[str, Any]) -> bool:
 
 
 def table(options: Mapping[str, Any], name: str) -> dict[str, Any]:
-    if not isinstance(given := options.get(name, {}), Mapping):
+    """Read an option that maps names to values."""
+    given = options.get(name, {})
+    if not isinstance(given, Mapping):
         raise UsageError(f'{name} takes a table of names and values, such as {{"NAME": "value"}}')
     return dict(given)
 
 
 def words(given: object, name: str) -> list[str]:
+    """Read a list as text, item by item. `name` is the option, for errors."""
     if not isinstance(given, list | tuple):
         raise UsageError(f'{name} takes a list with an item for each word, such as ["--epochs", "3"]')
     return [word(item, name) for item in given]
 
 
 def word(given: object, name: str) -> str:
+    """Read one value as text. `name` is the option, for errors."""
     if isinstance(given, bool):
         return str(given).lower()
     if not isinstance(given, str | int | float | os.PathLike):
@@ -168,14 +183,14 @@ def word(given: object, name: str) -> str:
     return os.fspath(given) if isinstance(given, os.PathLike) else str(given)
 
 
-def _pool(fields: Mapping[str, Any], where: str) -> Pool:
+def _pool(fields: Mapping[str, Any], where: str) -> ReplicaPool:
     lowered = {"accelerator": str(fields["accelerator"]).lower()} if fields.get("accelerator") else {}
     with explained(where):
-        return Pool(**{**fields, **lowered})
+        return ReplicaPool(**{**fields, **lowered})
 
 
-def _moment(given: object) -> datetime:
-    """A time with no zone is this machine's."""
+def _start_time(given: object) -> datetime:
+    """Read a date and time, or a delay such as +2h. A time with no zone is this machine's."""
     try:
         if isinstance(given, str) and given.strip().startswith("+"):
             return datetime.now(UTC) + timedelta(seconds=units.seconds(given.strip()[1:]))

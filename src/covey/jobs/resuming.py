@@ -1,18 +1,20 @@
-"""Going on, on a coordinator, from the files of an earlier job by way of a folder here."""
+"""Resuming as a new job on a coordinator: the earlier job's files are fetched to a folder here, and sent with it."""
 
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from covey.core import files
-from covey.core.blobs import is_digest
+from covey.core.console.terminal import say
 from covey.core.errors import UsageError, counted
-from covey.core.terminal import say
-from covey.core.units import show_size
-from covey.jobs import venue
-from covey.jobs.parcels import Parcels
-from covey.protocol import bundle, earlier_files, following, pulling
-from covey.protocol.link import Rejected
+from covey.core.storage import files
+from covey.core.storage.blobs import is_digest
+from covey.core.text.units import show_size
+from covey.jobs import connection
+from covey.jobs.bundles import JobBundles
+from covey.protocol.bundles import bundle
+from covey.protocol.client import following, pulling
+from covey.protocol.client.link import Rejected
+from covey.protocol.job_files import earlier_files
 from covey.protocol.states import AWAITED_MARK, CHECKPOINTS, KEPT_FOLDERS, PULLED_MARK, UNFINISHED, WORK
 
 
@@ -21,7 +23,7 @@ def fetch_awaited(out: Path, server: str | None, *, is_forced: bool) -> None:
     with files.using(out):
         id = pulling.awaited_job(out)
     if id and server:
-        with venue.connected(server) as link:
+        with connection.connected(server) as link:
             try:
                 state = following.current(link, id)["state"]
             except Rejected as error:
@@ -38,7 +40,7 @@ def fetch_awaited(out: Path, server: str | None, *, is_forced: bool) -> None:
         pulling.check_nothing_awaited(out)
 
 
-def pack_earlier(out: Path, parcels: Parcels, code: str | None, checkpoints: Sequence[Path] = ()) -> str | None:
+def pack_earlier(out: Path, bundles: JobBundles, code: str | None, checkpoints: Sequence[Path] = ()) -> str | None:
     """Bundle what the folder holds, and return the bundle's digest, if there is one.
 
     `code` is the bundle that the job starts in. `checkpoints` are sent apart, in place of all others.
@@ -46,10 +48,10 @@ def pack_earlier(out: Path, parcels: Parcels, code: str | None, checkpoints: Seq
     with files.using(out):
         pulling.holds_a_run(out)  # which refuses a file
         folders = [name for name in KEPT_FOLDERS if not (checkpoints and name == CHECKPOINTS)]
-        sent = {out / WORK / name: path for name, path in parcels.contents(code).items()}
+        sent = {out / WORK / name: path for name, path in bundles.contents(code).items()}
         paths = [
             path
-            for path in _outputs(out, folders)
+            for path in outputs_in(out, folders)
             if path not in sent or path.stat().st_mtime_ns > sent[path].stat().st_mtime_ns
         ]
         if sum(path.stat().st_size for path in paths) >= bundle.MAX_BYTES or len(paths) >= bundle.MAX_FILES:
@@ -57,7 +59,7 @@ def pack_earlier(out: Path, parcels: Parcels, code: str | None, checkpoints: Seq
                 f"{out} holds more than the {show_size(bundle.MAX_BYTES)} or {bundle.MAX_FILES:,} files that can be "
                 "sent with a job; move away what the job does not need, or give --out a URL that has the files"
             )
-        return parcels.pack_outputs(out, paths) if paths else None
+        return bundles.pack_outputs(out, paths) if paths else None
 
 
 def announce(out: Path, count: int) -> None:
@@ -87,7 +89,7 @@ def remove_if_unused(out: Path) -> bool:
     return True
 
 
-def _outputs(out: Path, folders: Sequence[str]) -> list[Path]:
+def outputs_in(out: Path, folders: Sequence[str]) -> list[Path]:
     """The files in these sub-folders, less what an interrupted pull has left half fetched."""
     return [
         path

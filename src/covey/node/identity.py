@@ -11,19 +11,21 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from covey.core import files
 from covey.core.errors import CoveyError, UsageError
+from covey.core.storage import files
 from covey.node.storage import add_checksums
 from covey.protocol import tokens
+from covey.protocol.client.link import Link, Rejected, normal_url
 from covey.protocol.instance import COPY_STATUS, INSTANCE_HEADER, Instance
-from covey.protocol.link import Link, Rejected, normal_url
 from covey.protocol.messages import Enrolment
 
 FORMAT = 2  # of the whole folder
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
-class Identity(BaseModel):
+class NodeIdentity(BaseModel):
+    """What `node.json` holds."""
+
     format: int = FORMAT
     server: str
     name: str
@@ -37,7 +39,7 @@ class Identity(BaseModel):
 class Credentials:
     """What this process shows the coordinator: the folder's credential, and which instance of the node it is."""
 
-    def __init__(self, folder: Path, identity: Identity) -> None:
+    def __init__(self, folder: Path, identity: NodeIdentity) -> None:
         self._folder, self._identity = folder, identity
         place = _place_of(folder)
         has_moved = identity.key is not None and place != identity.place
@@ -48,7 +50,7 @@ class Credentials:
         return Link(self._identity.server, self._identity.credential, {INSTANCE_HEADER: str(self._instance)})
 
     def settle(self) -> None:
-        """A device has been let in. From now on, the copies that its folder has left behind are refused."""
+        """Record that a device has been let in, so that the copies that its folder has left behind are refused."""
         if self._instance.generation % 2:
             settled = self._instance._replace(generation=self._instance.generation + 1)
             changes = {"place": settled.place, "generation": settled.generation}
@@ -64,7 +66,7 @@ def establish(
     name: str | None,
     persist: Callable[[Callable[[], object]], object],
     as_device: bool = False,
-) -> Identity:
+) -> NodeIdentity:
     """Read the folder's identity, or join with `token` to get one. The join token is not kept."""
     path = folder / "node.json"
     saved = _read(path)
@@ -95,10 +97,10 @@ def establish(
         credential, key = saved.credential, saved.key
     else:
         credential, key = tokens.new(tokens.fingerprint_in(token)), os.urandom(32).hex() if as_device else None
-    identity = write(path, Identity(server=normal_url(server), name=name, credential=credential, key=key))
+    identity = write(path, NodeIdentity(server=normal_url(server), name=name, credential=credential, key=key))
     enrolment = {"name": name, "credential_hash": tokens.hashed(credential)}
     if key:
-        from covey.node.device.proof import DeviceKey
+        from covey.node.attestation.proof import DeviceKey
 
         enrolment["key"] = DeviceKey(key).public
     with Link(identity.server, token) as link:
@@ -110,21 +112,22 @@ def establish(
 
 
 class TurnedAway(CoveyError):
-    pass
+    """The coordinator refuses this node for good: it has been revoked, or is a copy."""
 
 
 def turned_away(folder: Path, error: Rejected) -> TurnedAway:
+    """The error for a refusal by the coordinator, with what the node's owner can do about it."""
     if error.status == COPY_STATUS:
         return TurnedAway(f"{folder} is refused: {error}. For a further site, join with a new --dir and --name")
     return TurnedAway(f"the coordinator has turned this node away: {error}. To join anew, delete {folder}/node.json")
 
 
-def _read(path: Path) -> Identity | None:
+def _read(path: Path) -> NodeIdentity | None:
     if not path.exists():
         return None
     try:
         stored = json.loads(path.read_bytes())
-        identity = Identity.model_validate(stored)
+        identity = NodeIdentity.model_validate(stored)
         if (identity.format <= FORMAT or "checksum" in stored) and not files.is_whole_json(stored, since=2):
             raise ValueError
     except (ValueError, RecursionError):
@@ -134,7 +137,7 @@ def _read(path: Path) -> Identity | None:
     return identity
 
 
-def write(path: Path, identity: Identity) -> Identity:
+def write(path: Path, identity: NodeIdentity) -> NodeIdentity:
     """Store an identity with its checksum, unless the file holds it already."""
     if _read(path) != identity:
         record = files.with_json_checksum(identity.model_dump(exclude_none=True))

@@ -10,26 +10,27 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import covey
-from covey.core import places
 from covey.core.errors import CoveyError, UsageError
-from covey.core.hardware import Accelerator, accelerators
-from covey.core.supervisor import outlive_user_signals
+from covey.core.process.hardware import Accelerator, accelerators
+from covey.core.process.supervisor import outlive_user_signals
+from covey.core.storage import places
 from covey.node.agent import Agent
-from covey.node.identity import Identity, TurnedAway, write
-from covey.node.owner import Owner
-from covey.protocol.messages import Terms
+from covey.node.identity import NodeIdentity, TurnedAway, write
+from covey.node.owner import OwnerSettings
+from covey.protocol.messages import NodeTerms
 from covey.protocol.pilots import OUT_OF_TIME, TICKET, Ticket
 from covey.protocol.replicas import Capacity
 from covey.protocol.states import EngineName
-from covey.runtimes.containers import emissary
-from covey.runtimes.containers.apptainer import Apptainer
-from covey.runtimes.containers.engine import ContainerEngine, find
+from covey.runtimes.execution.containers import pod_container
+from covey.runtimes.execution.containers.apptainer import Apptainer
+from covey.runtimes.execution.containers.engine import ContainerEngine, find
 
 # Lightning, JAX and others would take Slurm's count of the pilots for that of their own processes.
 _RANKS = re.compile("SLURM_(PROCID|LOCALID|NODEID|GTIDS|NPROCS|NTASKS.*|TASKS_PER_NODE|STEP_.*)")
 
 
-def fly() -> None:
+def run_pilot() -> None:
+    """Run as a node with the ticket in the environment, until the coordinator dismisses it."""
     if TICKET not in os.environ:
         raise UsageError("a pilot is started by an engine; to start a node yourself, use `covey node`")
     ticket, warned = Ticket.model_validate_json(os.environ.pop(TICKET)), list[int]()
@@ -46,36 +47,38 @@ def fly() -> None:
     outlive_user_signals()
     with ExitStack() as stack, suppress(KeyboardInterrupt, TurnedAway):  # the latter is how it is dismissed
         if in_pod:
-            (folder := emissary.SHARED / "node").mkdir()
+            folder = pod_container.SHARED / "node"
+            folder.mkdir()
         else:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="covey-", ignore_cleanup_errors=True)))
-        me = Identity(server=ticket.server, name=name, credential=credential, joined=True)
+        me = NodeIdentity(server=ticket.server, name=name, credential=credential, joined=True)
         write(folder / "node.json", me)
-        Agent(folder, _owner(ticket, folder, in_pod)).run(None, None, None, None)
+        Agent(folder, _owner(ticket, folder, in_pod), in_pod).run(None, None, None, None)
     sys.exit(OUT_OF_TIME if warned else 0)
 
 
-def _owner(ticket: Ticket, folder: Path, in_pod: bool) -> Owner:
-    berth, engine = ticket.pledge.berth, _engine(folder, in_pod) if ticket.has_image else None
+def _owner(ticket: Ticket, folder: Path, in_pod: bool) -> OwnerSettings:
+    need, engine = ticket.pledge.berth, _engine(folder, in_pod) if ticket.has_image else None
     if ticket.has_image and in_pod:  # they are in the other container, and are all that it has
-        accelerator, gpus = berth.accelerator or Accelerator.NVIDIA, [str(number) for number in range(berth.gpus)]
-    elif len((found := accelerators())[1]) >= berth.gpus:
-        accelerator, gpus = found[0] or Accelerator.NVIDIA, found[1][: berth.gpus]
+        accelerator, gpus = need.accelerator or Accelerator.NVIDIA, [str(number) for number in range(need.gpus)]
     else:
-        raise CoveyError(f"the job asks for {berth.gpus} GPUs, and has been given {len(found[1])}")
+        kind, found = accelerators()
+        if len(found) < need.gpus:
+            raise CoveyError(f"the job asks for {need.gpus} GPUs, and has been given {len(found)}")
+        accelerator, gpus = kind or Accelerator.NVIDIA, found[: need.gpus]
     # With no container engine it says so when the replica starts, which fails the job, and does not leave it waiting.
     containers = engine.name if engine else "none"
-    offer = Capacity(cpu=berth.cpu, memory=berth.memory, gpus=gpus, accelerator=accelerator, containers=containers)
-    return Owner(
-        Terms(accept=[ticket.kind], version=covey.__version__, capacity=offer),
+    offer = Capacity(cpu=need.cpu, memory=need.memory, gpus=gpus, accelerator=accelerator, containers=containers)
+    return OwnerSettings(
+        NodeTerms(accept=[ticket.kind], version=covey.__version__, capacity=offer),
         {},
         shares_logs=True,
         engine=engine,
         environments=folder / "environments" if in_pod else places.environments(),
         patience=ticket.patience or math.inf,
-        out=emissary.OUT if in_pod and engine else None,
+        out=pod_container.OUT if in_pod and engine else None,
     )
 
 
 def _engine(folder: Path, in_pod: bool) -> ContainerEngine | None:
-    return emissary.Emissary() if in_pod else Apptainer.find(folder) or find()
+    return pod_container.PodContainer() if in_pod else Apptainer.find(folder) or find()

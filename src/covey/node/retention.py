@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from covey.core.errors import CoveyError
-from covey.node.storage import JobFolder
-from covey.protocol.link import Link
+from covey.node.storage import NodeJobFolder
+from covey.protocol.client.link import Link
 
 _ASK_SECONDS = 3600.0
 _TIMEOUT_SECONDS = 2.0  # the node's heartbeat waits meanwhile
@@ -31,10 +31,11 @@ class Retention:
         self._ask_at = time.monotonic() + _ASK_SECONDS
         for folder in self._idle(in_use):  # a job may have ended while the node was down
             folder.trim()
-        if idle := {folder.path.name: folder for folder in self._idle(in_use)}:
+        idle = {folder.path.name: folder for folder in self._idle(in_use)}
+        if idle:
             with suppress(CoveyError):
                 for run in idle.keys() & link.call("POST", "/v1/agent/expired", list(idle), timeout=_TIMEOUT_SECONDS):
                     idle[run].delete()
 
-    def _idle(self, in_use: Collection[str]) -> list[JobFolder]:
-        return [JobFolder(path) for path in self._jobs.glob("*") if path.name not in in_use]
+    def _idle(self, in_use: Collection[str]) -> list[NodeJobFolder]:
+        return [NodeJobFolder(path) for path in self._jobs.glob("*") if path.name not in in_use]

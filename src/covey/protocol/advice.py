@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from covey.core.units import show_size
-from covey.protocol.training import Record, Throughput
+from covey.core.text.units import show_size
+from covey.protocol.training import Throughput, TrainingRecord
 
 RUNS_CONSIDERED = 10
 TRUSTED_SECONDS = 60.0  # of training at one size, before its rate is believed
@@ -14,7 +14,7 @@ _MEMORY_STEP = 64 << 20
 
 
 def trusted(throughput: Iterable[Throughput]) -> list[Throughput]:
-    """One for each worker count, in rising order."""
+    """The throughput at each worker count that has been measured for long enough, in rising order."""
     merged: dict[int, Throughput] = {}
     for one in throughput:
         total = merged.setdefault(one.workers, Throughput(one.nodes, one.workers))
@@ -37,18 +37,23 @@ def plateau(throughput: Iterable[Throughput]) -> Throughput | None:
 
 
 def with_headroom(memory: int, factor: float = _HEADROOM) -> int:
+    """The memory to ask for when so many bytes have been used, rounded up."""
     return math.ceil(memory * factor / _MEMORY_STEP) * _MEMORY_STEP
 
 
-def suggestions(runs: Sequence[Record], *, on_nodes: bool) -> list[str]:
+def suggestions(runs: Sequence[TrainingRecord], *, on_nodes: bool) -> list[str]:
+    """Advice on memory and the number of workers, as lines for the user."""
     lines, throughput = [], [one for run in runs for one in run.throughput]
-    if peak := max((run.peak_memory for run in runs), default=0):
+    peak = max((run.peak_memory for run in runs), default=0)
+    if peak:
         request = f"--memory {with_headroom(peak) >> 20}M" + " on a coordinator" * (not on_nodes)
         lines.append(f"memory has peaked at {show_size(peak)} on a node; ask for {request}")
-    if len(sizes := trusted(throughput)) > 1:
+    sizes = trusted(throughput)
+    if len(sizes) > 1:
         rates = ", ".join(f"{_rate(size):,.0f} with {size.workers}" for size in sizes)
         verdict = "more may still pay"
-        if enough := plateau(sizes):
+        enough = plateau(sizes)
+        if enough:
             flags = (
                 f"--nnodes {enough.nodes} " * on_nodes + f"--nproc-per-node {enough.workers // max(enough.nodes, 1)}"
             )

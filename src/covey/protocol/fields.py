@@ -5,19 +5,22 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from covey.core import files, units
+from covey.core.storage import files
+from covey.core.text import units
 from covey.protocol.states import MAX_LOG_CHARACTERS
 
 _TEN_YEARS = 3650 * 86400
 
 
 class Strict(BaseModel):
-    """For what users write, where a misspelt field must not pass for a default."""
+    """The base of models that users write, where a misspelt field must not pass for a default."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 def shaped(pattern: str, rule: str) -> AfterValidator:
+    """A validator for text that must match `pattern`. `rule` is its error message."""
+
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
             raise ValueError(rule)

@@ -24,6 +24,6 @@ class Instance(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
-        """None if the text has another form."""
+        """Read a header's value. Return None if it has another form."""
         match = _FORM.fullmatch(text)
         return cls(match[1], int(match[2]), int(match[3])) if match else None

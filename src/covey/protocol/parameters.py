@@ -4,9 +4,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
-from covey.core import arguments, files
+from covey.core.console.terminal import printable
 from covey.core.errors import Damaged, UsageError, sample
-from covey.core.terminal import printable
+from covey.core.secrets import arguments
+from covey.core.storage import files
 from covey.protocol import stored_files
 
 FORMAT = 1
@@ -25,7 +26,7 @@ class JobParameters:
 
     @classmethod
     def decode(cls, recorded: bytes, out: object) -> Self:
-        """From the content of the file in `out`. Raises `UsageError` if it cannot be read."""
+        """Read the content of the file in `out`. Raises `UsageError` if it cannot be read."""
         try:
             fields = stored_files.decode_index(recorded, f"{out}/{FILE}, the record of that run's arguments,")
         except Damaged as error:
@@ -39,7 +40,7 @@ class JobParameters:
         return stored_files.encode_index({"format": FORMAT, **asdict(self)})
 
     def write(self, out: Path) -> None:
-        """Record them in a folder of outputs."""
+        """Record the parameters in a folder of outputs."""
         with files.replacing(out / FILE) as draft:
             draft.write_bytes(self.encode())
 

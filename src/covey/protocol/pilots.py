@@ -2,15 +2,15 @@
 
 from pydantic import BaseModel
 
-from covey.core.hardware import Accelerator
-from covey.protocol.states import EngineName, Kind
+from covey.core.process.hardware import Accelerator
+from covey.protocol.states import EngineName, JobKind
 
 TICKET = "COVEY_TICKET"
 OUT_OF_TIME = 124  # the exit status of one that has left ahead of its time limit
 
 
-class Berth(BaseModel, frozen=True):
-    """The room for one replica."""
+class ReplicaResources(BaseModel, frozen=True):
+    """The processors, memory and GPUs for one replica."""
 
     cpu: float
     memory: int
@@ -18,17 +18,24 @@ class Berth(BaseModel, frozen=True):
     accelerator: Accelerator | None
 
 
-class Pledge(BaseModel):
+class PilotBinding(BaseModel):
+    """The job and the claim that a pilot belongs to. `berth` is the key under which its resources are stored."""
+
     job: str
     engine: EngineName
     claim: str  # the Slurm job or the pod that it is to run in
-    berth: Berth
+    berth: ReplicaResources
 
 
 class Ticket(BaseModel):
+    """What an engine gives the pilots of one claim, in the variable `TICKET`.
+
+    `pledge` is their binding's stored key.
+    """
+
     server: str
-    kind: Kind
-    pledge: Pledge
+    kind: JobKind
+    pledge: PilotBinding
     credentials: dict[str, str]  # by name, for each of the claim's pilots
     has_image: bool
     patience: float | None  # with a coordinator that is silent, if nobody would start it again

@@ -12,6 +12,7 @@ from covey.core.errors import UsageError
 
 
 def refuse_unknown(given: Collection[str], known: Collection[str], what: str) -> None:
+    """Raise `UsageError` for a field that is not among `known`, and suggest the closest."""
     for name in given:
         if name not in known:
             close = difflib.get_close_matches(str(name), known, 1)
@@ -34,10 +35,12 @@ def explained(where: str = "") -> Iterator[None]:
 
 
 def spelling(name: object) -> str:
+    """A field's name in its one spelling: lower case, with underscores."""
     return str(name).strip().lower().replace("-", "_").replace(" ", "_")
 
 
 def spelt(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """The table with `spelling` applied to its keys. Raises `UsageError` if two become one."""
     fields: dict[str, Any] = {}
     for name, value in table.items():
         if spelling(name) in fields:

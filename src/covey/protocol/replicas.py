@@ -4,12 +4,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field
 
-from covey.core.hardware import Accelerator
+from covey.core.process.hardware import Accelerator
 from covey.protocol.fields import Count, Digest, FileName, Id, Offset, Seconds, Text, Words
 from covey.protocol.specs import MAX_REPLICAS, CustomSpec, ElasticSpec
-from covey.protocol.states import Cause, Part
+from covey.protocol.states import ExitCause, ReplicaRole
 from covey.protocol.stored_files import FileUpdate, StoredFile
-from covey.protocol.training import Record
+from covey.protocol.training import MAX_WORKERS_ON_A_NODE, TrainingRecord
 
 ReplicaId = Annotated[str, Field(pattern="^[0-9a-z-]{5,90}$", description="JOB-RANK-ATTEMPT: one start of a replica.")]
 MAX_CHANGES = 2000  # to a job's files, in one message
@@ -25,7 +25,7 @@ class Capacity(BaseModel):
     containers: Words | None = Field(default=None, description="Its container engine.")
 
 
-class Launch(BaseModel):
+class LaunchOrder(BaseModel):
     """The order to prepare a replica. It starts once all of its job's are ready."""
 
     id: ReplicaId
@@ -42,35 +42,45 @@ class Launch(BaseModel):
     memory: Offset | None = Field(default=None, description="In place of the spec's.")
     max_upload: Offset = Field(description="The largest file that the coordinator takes.")
     has_run: bool = Field(default=False, description="An earlier attempt of the job has got as far as running.")
+    resumes: Count = Field(default=0, description="How often the job has ended, and been resumed under its id.")
     damage: Words | None = Field(default=None, description="What is damaged, so that it cannot start.")
 
 
 class Address(BaseModel):
+    """Where a replica listens."""
+
     host: Annotated[str, Field(pattern="^[A-Za-z0-9_.:%-]{1,255}$")]
     port: Annotated[int, Field(ge=1, le=65535)]
 
 
 class Peer(Address):
-    part: Part
+    """One replica, as the others of its job are told of it."""
+
+    part: ReplicaRole
     node: str
 
 
 class LogPiece(BaseModel):
+    """A part of a replica's log."""
+
     offset: Offset = Field(description="In bytes, in the replica's log. What is there already is not written again.")
     text: Text
 
 
-class Exit(BaseModel):
-    cause: Cause
+class ReplicaExit(BaseModel):
+    """How a replica has ended."""
+
+    cause: ExitCause
     detail: Words = Field("", description="To follow the replica's name in a sentence.")
     age: Seconds = Field(default=0, description="How long ago it exited: its outputs are delivered first.")
     peak_memory: Offset = 0
     is_final: bool = Field(default=False, description="This is how the whole job has ended.")
+    is_raised: bool = Field(default=False, description="An elastic job's script has raised it, and was not killed.")
     is_unsaved: bool = Field(default=False, description="It has finished, but its outputs could not be saved.")
 
 
-class Member(Address):
-    """A launcher."""
+class LauncherAddress(Address):
+    """Where one of an elastic job's launchers listens."""
 
     id: ReplicaId
     node: str
@@ -80,18 +90,36 @@ class Generation(BaseModel):
     """The launchers that train together, in the order of their ranks. The first leads."""
 
     number: Count
-    members: list[Member]
-    key: str = Field(description="By which they know each other.")
+    members: list[LauncherAddress]
+    key: str = Field(description="From which their nodes make the certificate that they know each other by.")
     is_carried: bool = Field(description="One of them was in the generation before, and has its state.")
-    record: Record | None = None
+    record: TrainingRecord | None = None
 
 
 class LauncherReport(BaseModel):
+    """What an elastic job's launcher tells the coordinator."""
+
     port: Annotated[int, Field(ge=1, le=65535)]
     done_with: Count = Field(description="The latest generation that it has left, or was no part of.")
     absent: Annotated[list[ReplicaId], Field(max_length=MAX_REPLICAS, description="Those that never reached it.")] = []
     unfit: Annotated[dict[ReplicaId, Words], Field(max_length=MAX_REPLICAS, description="By the node check.")] = {}
-    record: Record
+    record: TrainingRecord
+
+
+class RankStack(BaseModel):
+    """Where one of an elastic job's workers is."""
+
+    rank: Count
+    stack: Text = Field(description="The files, lines and functions of its main thread, or why they are unknown.")
+
+
+class NodeStacks(BaseModel):
+    """Where the workers on one node are."""
+
+    node: str = ""
+    ranks: Annotated[list[RankStack], Field(max_length=MAX_WORKERS_ON_A_NODE)] | None = Field(
+        description="Null if the node has not answered."
+    )
 
 
 class FileChange(BaseModel):

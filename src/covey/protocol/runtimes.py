@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AwareDatetime, BaseModel, Field
 
 from covey.protocol.fields import Count, Digest, Strict, Words, shaped
-from covey.protocol.states import Check, Stage
+from covey.protocol.states import Check, PromotionStage
 
 MAX_PACKAGES = 2000
 REVISION = "{revision}"
@@ -24,7 +24,7 @@ Template = Annotated[str, shaped(r"(?a)(?![.-])([\w.-]|\{revision\}){1,100}", "a
 
 
 class Runtime(Strict):
-    """One build: all that a node needs to have exactly the same one."""
+    """One build of a runtime: all that a node needs to have exactly the same one."""
 
     name: RuntimeName
     digest: OciDigest
@@ -32,19 +32,22 @@ class Runtime(Strict):
     python: Python
     cuda: Words | None = None
     lock: Annotated[list[Pin], Field(max_length=MAX_PACKAGES)]
-    stage: Stage = Stage.DEV
+    stage: PromotionStage = PromotionStage.DEV
 
     def __str__(self) -> str:
         return f"{self.name}@{self.digest[:19]}"
 
     def pins(self) -> list[str]:
+        """The locked packages as `NAME==VERSION`, without their hashes."""
         return [line.partition(" ")[0] for line in self.lock]
 
     def versions(self) -> dict[str, str]:
+        """The version of each locked package, by name."""
         return {name: version for pin in self.pins() for name, _, version in [pin.partition("==")]}
 
 
-def stage_of(runtime: Runtime | None) -> Stage | None:
+def stage_of(runtime: Runtime | None) -> PromotionStage | None:
+    """The stage of a job's runtime, or None for a job without one."""
     return runtime.stage if runtime else None
 
 
@@ -54,6 +57,8 @@ class _Entry(BaseModel):
 
 
 class Build(_Entry):
+    """The entry for a runtime that has been built."""
+
     type: Literal["build"] = "build"
     runtime: Runtime
     recipe: Digest = Field(description="Of the fields that decide what it holds.")
@@ -64,6 +69,7 @@ class Build(_Entry):
 
     @property
     def digest(self) -> str:
+        """The digest of what was built."""
         return self.runtime.digest
 
     def __str__(self) -> str:
@@ -71,21 +77,26 @@ class Build(_Entry):
         return f"built as {form} of {len(self.runtime.lock)} packages, to pass {', '.join(self.checks) or 'no check'}"
 
     def repeats(self, other: "Build | None") -> bool:
+        """Whether `other` is the same entry, but for its time and actor."""
         return other is not None and other == self.model_copy(update={"time": other.time, "actor": other.actor})
 
 
-class Verdict(StrEnum):
+class CheckVerdict(StrEnum):
+    """How a check has come out."""
+
     PASSED = "passed"
     FAILED = "failed"
     SKIPPED = "skipped"
 
 
-class Result(_Entry):
+class CheckResult(_Entry):
+    """The entry for a check that has been run on a build."""
+
     type: Literal["result"] = "result"
     digest: OciDigest
     check: Check
     key: Digest = Field(description="Of the check's code and settings.")
-    verdict: Verdict
+    verdict: CheckVerdict
     detail: Words
     seconds: Annotated[float, Field(ge=0, lt=1e9)] = 0
     until: AwareDatetime | None = Field(default=None, description="From then on it counts as not run.")
@@ -95,12 +106,14 @@ class Result(_Entry):
 
 
 class Promotion(_Entry):
+    """The entry for a build that has been promoted to a stage."""
+
     type: Literal["promotion"] = "promotion"
     digest: OciDigest
-    stage: Literal[Stage.GAMMA, Stage.PRODUCTION]
+    stage: Literal[PromotionStage.GAMMA, PromotionStage.PRODUCTION]
     revision: Count = 1
     tags: Annotated[list[Template], Field(max_length=20, description="Before the revision is filled in.")] = []
-    waived: list[Check | Literal[Stage.GAMMA]] = []
+    waived: list[Check | Literal[PromotionStage.GAMMA]] = []
     reason: Words | None = None
 
     def names(self, *, fixed: bool) -> list[str]:
@@ -113,16 +126,18 @@ class Promotion(_Entry):
 
 
 class Rollback(_Entry):
+    """The entry for a build that has been withdrawn from a stage."""
+
     type: Literal["rollback"] = "rollback"
     digest: OciDigest = Field(description="The stage's latest, which is withdrawn from it.")
-    stage: Literal[Stage.GAMMA, Stage.PRODUCTION]
+    stage: Literal[PromotionStage.GAMMA, PromotionStage.PRODUCTION]
     reason: Words | None = None
 
     def __str__(self) -> str:
         return f"withdrawn from {self.stage}" + f": {self.reason}" * bool(self.reason)
 
 
-Entry = Annotated[Build | Result | Promotion | Rollback, Field(discriminator="type")]
+Entry = Annotated[Build | CheckResult | Promotion | Rollback, Field(discriminator="type")]
 
 
 class BuildStatus(BaseModel):
@@ -132,8 +147,8 @@ class BuildStatus(BaseModel):
     built: AwareDatetime
     actor: str
     python: str
-    stages: list[Stage] = Field(description="Those that name this build now.")
-    checks: dict[Check, Result | None] = Field(
+    stages: list[PromotionStage] = Field(description="Those that name this build now.")
+    checks: dict[Check, CheckResult | None] = Field(
         description="Those that count for promotion. Null: not run, or not lately."
     )
     waivers: list[Promotion] = Field(description="Its standing promotions that waived something.")

@@ -17,13 +17,13 @@ from pydantic import (
     model_validator,
 )
 
-from covey.core.hardware import Accelerator
-from covey.core.nesting import MAX_LEVELS, is_too_deep
+from covey.core.process.hardware import Accelerator
+from covey.core.text.nesting import MAX_LEVELS, is_too_deep
 from covey.protocol.fields import Amount, Bytes, Digest, FileName, Name, Strict, Text, Words, shaped
 from covey.protocol.parameters import JobParameters
 from covey.protocol.runtimes import Image, Runtime
-from covey.protocol.states import Kind, Part
-from covey.protocol.training import LaunchOptions
+from covey.protocol.states import JobKind, ReplicaRole
+from covey.protocol.training import MAX_WORKERS_ON_A_NODE, LaunchOptions
 
 MAX_NODES_IN_A_JOB = 50_000
 MAX_REPLICAS = 1024
@@ -32,6 +32,7 @@ _MAX_SPEC_BYTES = 1 << 20
 
 
 def passable(text: str) -> str:
+    """Return the text, or raise ValueError if it cannot be a program's argument or variable."""
     if "\0" in text or re.search("[\ud800-\udfff]", text) or len(text.encode()) > _MAX_WORD_BYTES:
         raise ValueError(f"a program can be given only UTF-8 text of up to {_MAX_WORD_BYTES:,} bytes, with no NUL")
     return text
@@ -49,8 +50,12 @@ Label = Annotated[str, shaped(r"(?a)\w[\w.-]{0,199}", "a name here is letters, d
 Url = Annotated[Words, shaped(r"[A-Za-z][^\0\n]*://[^\0\n]+", "it takes a URL, such as s3://bucket/folder")]
 Folder = Annotated[Digest | Url, Field(description="The digest of an uploaded bundle, or a URL that the nodes open.")]
 
+Masked = Annotated[bool, Field(description="Values have been replaced with ***, so it describes a job and cannot run.")]
+
 
 class Bundle(BaseModel):
+    """A federated app's uploaded code, with its runtime and its signature."""
+
     digest: Digest
     runtime: Runtime | None = None
     signer: Words | None = None
@@ -62,7 +67,9 @@ class Bundle(BaseModel):
 
 
 class FederatedSpec(Strict):
-    kind: Literal[Kind.FEDERATED] = Kind.FEDERATED
+    """A federated job: an app, its clients and its settings."""
+
+    kind: Literal[JobKind.FEDERATED] = JobKind.FEDERATED
     bundle: Bundle
     clients: (
         Annotated[int, Field(ge=1, le=MAX_NODES_IN_A_JOB)]
@@ -71,17 +78,23 @@ class FederatedSpec(Strict):
     seed: Annotated[int, Field(ge=0, lt=2**128)] = 0
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
     settings: Annotated[dict[Name, Text], Field(max_length=1000)] = {}
+    server_files: Annotated[
+        dict[Label, Digest], Field(max_length=100, description="By setting, bundles for the server function alone.")
+    ] = {}
     on: Literal["nodes", "devices"] | None = Field(default=None, description="Nodes, unless only devices are enough.")
+    masked: Masked = False
 
     @property
     def runtime(self) -> Runtime | None:
+        """The runtime that the app runs in, if it names one."""
         return self.bundle.runtime
 
     def blobs(self) -> set[str]:
-        return {self.bundle.digest}
+        """The digests of the uploads that the job needs."""
+        return {self.bundle.digest, *self.server_files.values()}
 
 
-class Pool(Strict):
+class ReplicaPool(Strict):
     """Replicas that are alike, and what each of them needs."""
 
     replicas: Annotated[int, Field(ge=1, le=MAX_REPLICAS), Amount] = 1
@@ -105,19 +118,25 @@ class Pool(Strict):
 
 
 class Script(Strict):
+    """A custom job's program that is a file in a folder of code."""
+
     type: Literal["script"] = "script"
     code: Folder
     entry: FileName
 
 
 class Package(Strict):
+    """A custom job's program that is installed, and run as a module."""
+
     type: Literal["package"] = "package"
     code: Digest
     entry: FileName = Field(description="A wheel, a source archive, or the project's build file.")
     module: Annotated[str, shaped(r"[^\W\d]\w{0,199}(\.[^\W\d]\w{0,199}){0,20}", "write it like trainer.task")]
 
 
-class Container(Strict):
+class ContainerProgram(Strict):
+    """A custom job's program that is a container image."""
+
     type: Literal["container"] = "container"
     image: Image
     command: Arguments = []
@@ -142,10 +161,12 @@ class ReplicatedSpec(Strict):
     )
     signer: Words | None = None
     signature: Words | None = None
+    masked: Masked = False
 
     @model_validator(mode="after")
     def _check_variables(self) -> Self:
-        if both := self.env.keys() & set(self.secrets):
+        both = self.env.keys() & set(self.secrets)
+        if both:
             raise ValueError(f"{min(both)} is both a variable and a secret")
         if self.earlier_files and self.out:
             raise ValueError("earlier_files does not go with out")
@@ -154,19 +175,22 @@ class ReplicatedSpec(Strict):
         return self
 
     @abstractmethod
-    def needs(self) -> list[Pool]:
-        """Of each replica, by rank."""
+    def needs(self) -> list[ReplicaPool]:
+        """The pool of each replica, by rank."""
 
     @abstractmethod
-    def replica_names(self) -> list[str]: ...
+    def replica_names(self) -> list[str]:
+        """The name of each replica, by rank."""
 
     @abstractmethod
     def _own_folders(self) -> list[str | None]: ...
 
     def is_contained(self) -> bool:
+        """Whether the replicas run in containers."""
         return bool(self.runtime and self.runtime.image)
 
     def blobs(self) -> set[str]:
+        """The digests of the uploads that the job's nodes need."""
         return {folder for folder in (*self.inputs.values(), *self._own_folders()) if folder and "://" not in folder}
 
     def digest(self) -> str:
@@ -175,8 +199,10 @@ class ReplicatedSpec(Strict):
 
 
 class CustomSpec(ReplicatedSpec):
-    kind: Literal[Kind.CUSTOM] = Kind.CUSTOM
-    program: Annotated[Script | Package | Container, Field(discriminator="type")]
+    """A custom job: any program, run as one or more replicas."""
+
+    kind: Literal[JobKind.CUSTOM] = JobKind.CUSTOM
+    program: Annotated[Script | Package | ContainerProgram, Field(discriminator="type")]
     hyperparameters: Annotated[dict[Label, JsonValue], Field(max_length=1000)] = {}
     spellings: Annotated[
         dict[Label, Argument], Field(max_length=1000, description="Of hyperparameters, as they were typed: 1e-3.")
@@ -184,18 +210,18 @@ class CustomSpec(ReplicatedSpec):
     directory: Argument | None = Field(
         default=None, description="Where a script or package starts; beside its code if not."
     )
-    pools: dict[Part, Pool] = {Part.PRIMARY: Pool()}
+    pools: dict[ReplicaRole, ReplicaPool] = {ReplicaRole.PRIMARY: ReplicaPool()}
     awaits_workers: bool = Field(default=False, description="It succeeds only if its workers do, as on SageMaker.")
     spread: bool = Field(default=False, description="Each replica on a node of its own.")
     needs_engine: bool = Field(default=False, description="The program itself uses podman or Docker.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if Part.PRIMARY not in self.pools or self.pools[Part.PRIMARY].replicas != 1:
+        if ReplicaRole.PRIMARY not in self.pools or self.pools[ReplicaRole.PRIMARY].replicas != 1:
             raise ValueError("a job has exactly one primary; put the other replicas in the pool 'worker'")
         if sum(pool.replicas for pool in self.pools.values()) > MAX_REPLICAS:
             raise ValueError(f"a job has at most {MAX_REPLICAS:,} replicas")
-        if self.runtime and isinstance(self.program, Container):
+        if self.runtime and isinstance(self.program, ContainerProgram):
             raise ValueError("a runtime does not go with an image")
         if self.spread and len({pool.model_copy(update={"replicas": 1}) for pool in self.pools.values()}) > 1:
             raise ValueError("only replicas that are alike can be spread")
@@ -215,33 +241,37 @@ class CustomSpec(ReplicatedSpec):
         return self
 
     def is_contained(self) -> bool:
-        return super().is_contained() or isinstance(self.program, Container)
+        return super().is_contained() or isinstance(self.program, ContainerProgram)
 
-    def parts(self) -> list[Part]:
-        """Of each replica, by rank."""
-        return [part for part in Part if part in self.pools for _ in range(self.pools[part].replicas)]
+    def parts(self) -> list[ReplicaRole]:
+        """The role of each replica, by rank."""
+        return [part for part in ReplicaRole if part in self.pools for _ in range(self.pools[part].replicas)]
 
     def replica_names(self) -> list[str]:
-        counts = [(part, self.pools[part].replicas) for part in Part if part in self.pools and part is not Part.PRIMARY]
+        counts = [
+            (part, self.pools[part].replicas)
+            for part in ReplicaRole
+            if part in self.pools and part is not ReplicaRole.PRIMARY
+        ]
         return ["primary", *(f"{part}-{index}" for part, count in counts for index in range(count))]
 
-    def needs(self) -> list[Pool]:
+    def needs(self) -> list[ReplicaPool]:
         return [self.pools[part] for part in self.parts()]
 
     def _own_folders(self) -> list[str | None]:
-        return [] if isinstance(self.program, Container) else [self.program.code]
+        return [] if isinstance(self.program, ContainerProgram) else [self.program.code]
 
 
 class ElasticSpec(ReplicatedSpec):
-    """Its replicas are launchers, one on each node."""
+    """An elastic training job. Its replicas are launchers, one on each node."""
 
-    kind: Literal[Kind.ELASTIC] = Kind.ELASTIC
+    kind: Literal[JobKind.ELASTIC] = JobKind.ELASTIC
     code: Folder | None = None
     entry: Annotated[Argument, Field(min_length=1, description="A script in `code`, a module or a program.")]
     options: LaunchOptions = LaunchOptions()
     min_nodes: Annotated[int, Field(ge=1, le=MAX_REPLICAS), Amount] = 1
     max_nodes: Annotated[int, Field(ge=1, le=MAX_REPLICAS), Amount] = 1
-    node: Pool = Field(default=Pool(), description="What it needs on each.")
+    node: ReplicaPool = Field(default=ReplicaPool(), description="What it needs on each.")
     checkpoints: Folder | None = Field(default=None, description="Another run's, to go on from.")
 
     @model_validator(mode="after")
@@ -252,23 +282,28 @@ class ElasticSpec(ReplicatedSpec):
             raise ValueError("--nproc-per-node gpu needs --gpus, to say how many to take on each node")
         return self
 
-    def needs(self) -> list[Pool]:
+    def needs(self) -> list[ReplicaPool]:
         return [self.node] * self.max_nodes
 
     def replica_names(self) -> list[str]:
         return [f"launcher-{rank}" for rank in range(self.max_nodes)]
+
+    def most_workers(self) -> int:
+        """How many ranks the job may come to have."""
+        each = self.options.nproc_per_node
+        return self.max_nodes * (each if isinstance(each, int) else MAX_WORKERS_ON_A_NODE)
 
     def _own_folders(self) -> list[str | None]:
         return [self.code, self.checkpoints]
 
 
 def _kind_of(spec: Any) -> Any:
-    return spec.get("kind", Kind.FEDERATED) if isinstance(spec, dict) else getattr(spec, "kind", None)
+    return spec.get("kind", JobKind.FEDERATED) if isinstance(spec, dict) else getattr(spec, "kind", None)
 
 
 Spec = Annotated[
-    Annotated[FederatedSpec, Tag(Kind.FEDERATED)]
-    | Annotated[CustomSpec, Tag(Kind.CUSTOM)]
-    | Annotated[ElasticSpec, Tag(Kind.ELASTIC)],
+    Annotated[FederatedSpec, Tag(JobKind.FEDERATED)]
+    | Annotated[CustomSpec, Tag(JobKind.CUSTOM)]
+    | Annotated[ElasticSpec, Tag(JobKind.ELASTIC)],
     Discriminator(_kind_of),
 ]

@@ -10,6 +10,7 @@ DEFAULT_PORT = 8642
 # What a federated run leaves.
 MODEL = "model.safetensors"
 METRICS = "metrics.jsonl"
+EPSILON, NO_EPSILON = "epsilon", "no_epsilon"  # a private run's metrics: what it has spent, or why there is no bound
 JOURNAL = "journal"
 SIGNS_OF_A_RUN = (MODEL, METRICS, JOURNAL)
 TIMELINE = "timeline.jsonl"
@@ -47,16 +48,19 @@ ATTESTATION_SECONDS = 3600
 GRACE_SECONDS = 10.0  # a job's, from SIGTERM to SIGKILL
 
 OUT_OF_MEMORY = "ran out of memory"
-NEVER_FITS = "no known node could ever fit it"
 
 
-class Kind(StrEnum):
+class JobKind(StrEnum):
+    """The three kinds of job."""
+
     FEDERATED = "federated"
     ELASTIC = "elastic"
     CUSTOM = "custom"
 
 
-class State(StrEnum):
+class JobState(StrEnum):
+    """Where a job stands. Those not in `UNFINISHED` are final, unless an elastic job is resumed."""
+
     QUEUED = "queued"
     STARTING = "starting"
     RUNNING = "running"
@@ -67,10 +71,10 @@ class State(StrEnum):
     EXPIRED = "expired"
 
 
-UNFINISHED = (State.QUEUED, State.STARTING, State.RUNNING)
+UNFINISHED = (JobState.QUEUED, JobState.STARTING, JobState.RUNNING)
 
 
-class Part(StrEnum):
+class ReplicaRole(StrEnum):
     """What a replica is in its job. Ranks follow this order."""
 
     PRIMARY = "primary"
@@ -79,7 +83,7 @@ class Part(StrEnum):
     EVALUATOR = "evaluator"
 
 
-class Cause(StrEnum):
+class ExitCause(StrEnum):
     """Why a replica has ended."""
 
     FINISHED = "finished"  # it exited with 0, unasked
@@ -94,11 +98,14 @@ class Cause(StrEnum):
 
 
 class Notice(StrEnum):
-    """What a replica may be told while it runs: a signal for its program, or that it has outlasted the primary."""
+    """What a replica may be told while it runs: a signal for its program, that it has outlasted the primary, or that
+    somebody wants its workers' stacks.
+    """
 
     SIGUSR1 = "SIGUSR1"
     SIGUSR2 = "SIGUSR2"
     PRIMARY_FINISHED = "primary_finished"
+    STACKS_WANTED = "stacks_wanted"
 
 
 class Requirement(StrEnum):
@@ -116,15 +123,16 @@ class EngineName(StrEnum):
     KUBERNETES = "kubernetes"
 
 
-class Stage(StrEnum):
+class PromotionStage(StrEnum):
     """How far a runtime's build has been promoted, in order."""
 
     DEV = "dev"
     GAMMA = "gamma"
     PRODUCTION = "production"
 
-    def reaches(self, other: "Stage") -> bool:
-        return list(Stage).index(self) >= list(Stage).index(other)
+    def reaches(self, other: "PromotionStage") -> bool:
+        """Whether this is the stage `other`, or a later one."""
+        return list(PromotionStage).index(self) >= list(PromotionStage).index(other)
 
 
 class Check(StrEnum):
@@ -140,21 +148,24 @@ class Check(StrEnum):
 
 
 class Role(StrEnum):
+    """What a token may do."""
+
     ADMIN = "admin"
     SUBMITTER = "submitter"
     VIEWER = "viewer"
     NODE = "node"  # may do nothing but join
     AGENT = "agent"  # the credential that a node gets by joining
     DEVICE = "device"  # and the one that a device gets
-    LEADER = "leader"  # the lease of a job's server function
+    LEADER = "leader"  # the lease of a federated job's server process
 
 
 def new_id() -> str:
-    """For a job, a run or a token."""
+    """A random id for a job, a run or a token."""
     return os.urandom(5).hex()
 
 
 def checked_id(id: str) -> str:
+    """An id that a user has typed, in lower case. Raises `UsageError` if it cannot be one."""
     if not (id.isascii() and id.strip().replace("-", "").isalnum() and len(id) <= 64):
         raise UsageError(f"{id!r} is not an id; ids look like 3f9c2a71be")
     return id.strip().lower()

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from covey.core import files
 from covey.core.errors import Damaged
-from covey.protocol.states import DATA, MODEL_FOLDER, REPLICAS_FOLDER, WORK, Part
+from covey.core.storage import files
+from covey.protocol.states import DATA, MODEL_FOLDER, REPLICAS_FOLDER, WORK, ReplicaRole
 
 # In the other folders the latest version of a file is the one to keep, whoever has written it.
 _EVERY_VERSION_KEPT = (f"{MODEL_FOLDER}/", f"{DATA}/", f"{WORK}/")
@@ -67,8 +67,8 @@ def place(name: str, change: FileUpdate, writer: Writer, stored: Mapping[str, St
     if change.file is None:
         return StorePlan(None, None, outdated)
     if change.file.digest == current.digest:
-        return StorePlan(None, name if writer.replica == Part.PRIMARY else None, outdated)
-    if writer.yields or current.replica == Part.PRIMARY:
+        return StorePlan(None, name if writer.replica == ReplicaRole.PRIMARY else None, outdated)
+    if writer.yields or current.replica == ReplicaRole.PRIMARY:
         return StorePlan(None, aside, [])
     return StorePlan(aside_name(name, current.replica), name, outdated)
 

@@ -11,9 +11,9 @@ from pydantic import (
     model_validator,
 )
 
-from covey.protocol.fields import Amount, Id, Name, Seconds, Strict, shaped
-from covey.protocol.specs import Container, CustomSpec, ReplicatedSpec, Spec, Variable, passable
-from covey.protocol.states import GRACE_SECONDS, EngineName, Kind
+from covey.protocol.fields import Amount, FileName, Id, Name, Seconds, Strict, shaped
+from covey.protocol.specs import ContainerProgram, CustomSpec, ElasticSpec, ReplicatedSpec, Spec, Variable, passable
+from covey.protocol.states import GRACE_SECONDS, MAX_OUTPUT_FILES, EngineName, JobKind
 
 SlurmName = Annotated[str, shaped(r"(?a)\w[\w.,+@-]{0,199}", "a name here is letters, digits, and . _ - + @ ,")]
 
@@ -57,19 +57,29 @@ class Scheduling(Strict):
 # A federated job has no replicas, and an elastic one has max_restarts.
 _QUEUEING = ("timeout", "max_wait_duration", "start_time", "priority", "group", "cancel_in_progress")
 _SCHEDULING = {
-    Kind.FEDERATED: (_QUEUEING, "a federated"),
-    Kind.ELASTIC: ((*_QUEUEING, "strategy", "grace", "engine", "partition", "account"), "an elastic"),
+    JobKind.FEDERATED: (_QUEUEING, "a federated"),
+    JobKind.ELASTIC: ((*_QUEUEING, "strategy", "grace", "engine", "partition", "account"), "an elastic"),
 }
 
 
 class Resume(Strict):
-    """Asks that a federated job go on with an earlier one's run. Where there is none, it starts a new run."""
+    """Asks that a job go on from where an earlier one ended.
+
+    A federated job goes on with that one's run, or starts a new run where there is none. An elastic job, which has to
+    be named, is queued again under its own id.
+    """
 
     job: Id | None = Field(default=None, description="Any job of that run. By default your latest of the same name.")
     force: bool = Field(default=False, description="Go on although the code, the settings or the clients differ.")
+    outdated: Annotated[
+        list[FileName],
+        Field(max_length=MAX_OUTPUT_FILES, description="Files of an elastic job that its new code replaces."),
+    ] = []
 
 
 class Submission(Strict):
+    """The request that queues a job."""
+
     id: Id | None = Field(default=None, description="Choose one to make a repeat of this request harmless.")
     name: Name
     spec: Spec
@@ -81,11 +91,16 @@ class Submission(Strict):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.spec.masked:
+            raise ValueError("this spec is from a job's description; put real values for its ***, and drop `masked`")
         applies, what = _SCHEDULING.get(self.spec.kind, (Scheduling.model_fields, ""))
-        if odd := self.scheduling.model_dump(exclude_defaults=True).keys() - set(applies):
+        odd = self.scheduling.model_dump(exclude_defaults=True).keys() - set(applies)
+        if odd:
             raise ValueError(f"{min(odd)} does not apply to {what} job")
-        if self.resume and self.spec.kind != Kind.FEDERATED:
-            raise ValueError("resume is for federated jobs")
+        if self.resume and self.spec.kind == JobKind.CUSTOM:
+            raise ValueError("resume is for federated and elastic jobs")
+        if self.resume and isinstance(self.spec, ElasticSpec) and (self.spec.earlier_files or not self.resume.job):
+            raise ValueError("to resume an elastic job, name it, and send no earlier_files")
         if self.scheduling.engine and isinstance(self.spec, ReplicatedSpec):
             _check_for_engine(self.scheduling.engine, self.spec)
         if self.secrets.keys() != set(getattr(self.spec, "secrets", ())):
@@ -103,5 +118,5 @@ def _check_for_engine(engine: EngineName, spec: ReplicatedSpec) -> None:
         raise ValueError(f"the engine {engine} cannot pull the runtime {spec.runtime.name}; build it with --registry")
     if engine is EngineName.SLURM and any(pool.accelerator for pool in spec.needs()):
         raise ValueError("the engine slurm cannot honour accelerator; choose the partition that has that kind")
-    if engine is EngineName.KUBERNETES and isinstance(program, Container) and not program.command:
+    if engine is EngineName.KUBERNETES and isinstance(program, ContainerProgram) and not program.command:
         raise ValueError("the engine kubernetes needs an image's command")

@@ -5,6 +5,7 @@ from pathlib import PurePath
 from typing import Any, ClassVar, Literal
 
 from covey.core.errors import UsageError, counted
+from covey.protocol import rank_output
 
 MAX_WORKERS_ON_A_NODE = 256
 MAX_CAUSES = 20
@@ -15,6 +16,8 @@ Course = list[tuple[float, float, int]]
 
 @dataclass(frozen=True)
 class LaunchOptions:
+    """How a launcher runs its workers: the flags of `covey launch` that travel with a job."""
+
     __pydantic_config__: ClassVar[Any] = {"extra": "forbid", "allow_inf_nan": False}
 
     nproc_per_node: int | Literal["auto", "cpu", "gpu"] = 1
@@ -29,6 +32,10 @@ class LaunchOptions:
     role: str = "default"
     run_id: str | None = None
     force: bool = False  # go on from checkpoints of a run with other arguments
+    log_dir: str | None = None
+    redirects: str = "0"
+    tee: str = "0"
+    local_ranks_filter: str = ""
 
     def __post_init__(self) -> None:
         ranges = {
@@ -40,17 +47,22 @@ class LaunchOptions:
             "master_port": (0, 65535),
         }
         for name, (least, most) in ranges.items():
-            if isinstance(value := getattr(self, name), int | float) and not least <= value <= most:
+            value = getattr(self, name)
+            if isinstance(value, int | float) and not least <= value <= most:
                 raise UsageError(f"--{name.replace('_', '-')} takes {least} to {most:,}, not {value}")
+        rank_output.route(rank_output.STDOUT, 0, self.redirects, self.tee, self.local_ranks_filter)  # to check them
+        if not (self.log_dir or "").isprintable():
+            raise UsageError("--log-dir takes a path of printable text")
         if not all(text.isprintable() and len(text) <= 200 for text in (self.role, self.run_id or "")):
             raise UsageError("--role and --rdzv-id take printable text of up to 200 characters")
 
     def name_of(self, entry: str) -> str:
+        """The default name of a job that starts at `entry`."""
         return entry if self.run_as == "module" else PurePath(entry).stem
 
 
 def _check_numbers(record: Any) -> None:
-    """They come from a node or a file, and are then multiplied and divided."""
+    """Refuse numbers that are out of range. They come from a node or a file, and are multiplied and divided."""
     for name, kind in type(record).__annotations__.items():
         value = getattr(record, name, None)
         is_number = kind in (int, float) or (kind == float | None and value is not None)
@@ -60,7 +72,7 @@ def _check_numbers(record: Any) -> None:
 
 @dataclass
 class Throughput:
-    """Of steady training at one size."""
+    """The samples and seconds of steady training with one number of workers."""
 
     __pydantic_config__: ClassVar[Any] = {"allow_inf_nan": False}
 
@@ -74,7 +86,7 @@ class Throughput:
 
 
 @dataclass
-class Record:
+class TrainingRecord:
     """How an elastic job has fared. It is stored, so a field may be added, with a default, and none may change."""
 
     __pydantic_config__: ClassVar[Any] = {"allow_inf_nan": False}
@@ -82,6 +94,7 @@ class Record:
     revision: int = 0
     attempts: int = 0  # starts of the workers, for any reason
     restarts: int = 0  # those that followed a failure, which max_restarts limits
+    earlier_restarts: int = 0  # those before the job was last resumed, which max_restarts no longer counts
     causes: list[str] = field(default_factory=list)  # of the latest restarts
     workers: int = 0
     stateful: bool = False  # the script has a State or shards
@@ -104,15 +117,21 @@ class Record:
             setattr(self, name, [text.encode(errors="replace").decode() for text in getattr(self, name)])
 
     @classmethod
-    def read(cls, fields: dict[str, Any]) -> "Record":
+    def read(cls, fields: dict[str, Any]) -> "TrainingRecord":
+        """Make a record from its JSON, ignoring fields that this version does not know."""
         known = {name: value for name, value in fields.items() if name in cls.__dataclass_fields__}
         return cls(**{**known, "throughput": [Throughput(**one) for one in fields.get("throughput", ())]})
 
-    def is_later_than(self, other: "Record") -> bool:
-        """A leader that was cut off revises its copy for a while, but starts no workers."""
+    def is_later_than(self, other: "TrainingRecord") -> bool:
+        """Whether this is the newer record. A leader that was cut off revises its own, but starts no workers."""
         return (self.attempts, self.revision) > (other.attempts, other.revision)
 
+    def restarts_used(self) -> int:
+        """How many restarts count against `max_restarts`."""
+        return self.restarts - self.earlier_restarts
+
     def summary(self) -> str:
+        """The steps, restarts and goodput in a few words."""
         counts = [(self.step, "step")] * bool(self.step) + [(self.restarts, "restart")]
         parts = [counted(count, noun) for count, noun in counts]
         return ", ".join([*parts, *([] if self.goodput is None else [f"goodput {self.goodput:.1%}"])])

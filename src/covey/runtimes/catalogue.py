@@ -14,7 +14,8 @@ from covey.protocol.fields import Strict, Words, shaped
 from covey.protocol.reading import explained, refuse_unknown, spelling, spelt
 from covey.protocol.runtimes import MAX_PACKAGES, REVISION, Image, Python, RuntimeName
 from covey.protocol.states import Check
-from covey.runtimes import ledger, requirements
+from covey.runtimes import ledger
+from covey.runtimes.execution import requirements
 
 SHIPPED = Path(__file__).with_name("shipped")
 TRAINERS = Path(__file__).with_name("probes") / "trainers"
@@ -65,6 +66,8 @@ class Allowance(Strict):
 
 
 class Recipe(Strict):
+    """A runtime's TOML file, checked: what to build, which checks it must pass, and how to tag it."""
+
     name: RuntimeName
     framework: Annotated[_Word, BeforeValidator(lambda given: _ALIASES.get(str(_lower(given)), _lower(given)))]
     version: Annotated[str, shaped(r"\d{1,9}(\.\d{1,9}){0,3}", 'write it like "2.21"'), BeforeValidator(_quoted)]
@@ -81,7 +84,9 @@ class Recipe(Strict):
     @field_validator("device")
     @classmethod
     def _read_device(cls, given: str) -> str:
-        if match := re.fullmatch(r"cuda[ _-]?(\d\d(?:\.\d)?)|cu(\d\d)(\d)?", device := given.strip().lower()):
+        device = given.strip().lower()
+        match = re.fullmatch(r"cuda[ _-]?(\d\d(?:\.\d)?)|cu(\d\d)(\d)?", device)
+        if match:
             return f"cuda {match[1] or '.'.join(filter(None, match.group(2, 3)))}"
         if device != "cpu":
             raise ValueError('it takes "cpu", or CUDA with its version, such as "cuda 12.9"')
@@ -91,7 +96,8 @@ class Recipe(Strict):
     @classmethod
     def _read_packages(cls, lines: list[str]) -> list[str]:
         lines = requirements.checked(lines, "the list")
-        if by_url := next((need.name for need in map(Requirement, lines) if need.url), None):
+        by_url = next((need.name for need in map(Requirement, lines) if need.url), None)
+        if by_url:
             raise ValueError(f"{by_url} is named by a URL; put its wheel in an index, or in PIP_FIND_LINKS")
         return lines
 
@@ -110,6 +116,7 @@ class Recipe(Strict):
 
     @property
     def cuda(self) -> str | None:
+        """The CUDA version, such as "12.9", or None for a CPU runtime."""
         return self.device.partition(" ")[2] or None
 
     @property
@@ -119,16 +126,18 @@ class Recipe(Strict):
 
     @property
     def required(self) -> list[Check]:
+        """The checks that promotion requires, in the order in which they run."""
         wanted = self.checks if self.checks is not None else {*Check} - (set() if self.cuda else {Check.GPU})
         return [check for check in Check if check in wanted]
 
     @property
     def trainer_file(self) -> Path:
+        """The program that the checks train with: the recipe's own, or Covey's for its framework."""
         return self.trainer or TRAINERS / f"{self.framework}.py"
 
     @property
     def digest(self) -> str:
-        """Of the fields that decide which packages it holds, and how it is labelled."""
+        """A hash of the fields that decide which packages the runtime holds, and how it is labelled."""
         said = self.model_dump_json(include={"name", "framework", "version", "python", "device", "packages"})
         return hashlib.sha256(said.encode()).hexdigest()
 
@@ -144,7 +153,8 @@ class Recipe(Strict):
             return match[1] + parts[match[2]] if parts[match[2]] else ""
 
         tags = [re.sub(r"(-?)\{(\w*)\}", fill, tag.strip()) for tag in self.tags]
-        if odd := next((tag for tag in tags if not re.fullmatch(r"(?a)\w[\w.-]{0,99}", _first(tag))), None):
+        odd = next((tag for tag in tags if not re.fullmatch(r"(?a)\w[\w.-]{0,99}", _first(tag))), None)
+        if odd:
             raise ValueError(f"tags: {odd!r} is not a tag, which is up to 100 letters, digits and . _ -")
         return list(dict.fromkeys(tags))
 
@@ -154,18 +164,21 @@ def _first(template: str) -> str:
 
 
 def files(folder: Path | None) -> dict[str, Path]:
-    """By name. A user's file takes the place of Covey's."""
+    """The catalogue's files, by runtime name. A user's file takes the place of Covey's."""
     if folder and not folder.is_dir():
         raise UsageError(f"there is no catalogue folder {folder}")
     found = {path.stem: path for path in SHIPPED.glob("*.toml")}
     for path in sorted((folder or DEFAULT_FOLDER).glob("[!.]*.[tT][oO][mM][lL]")):
-        if (earlier := found.get(name := path.stem.lower())) and earlier.parent != SHIPPED:
+        name = path.stem.lower()
+        earlier = found.get(name)
+        if earlier and earlier.parent != SHIPPED:
             raise UsageError(f"{earlier} and {path} name the same runtime")
         found[name] = path
     return dict(sorted(found.items()))
 
 
 def find(given: str, folder: Path | None) -> Recipe:
+    """Read the recipe that a reference such as `pytorch:gamma` names."""
     name, known = ledger.split(given)[0], files(folder)
     if name not in known:
         raise UsageError(f"there is no runtime {name!r}; the catalogue has: {sample(list(known), 20)}")
@@ -173,13 +186,15 @@ def find(given: str, folder: Path | None) -> Recipe:
 
 
 def read(path: Path) -> Recipe:
+    """Read and check a runtime's file. Raises `UsageError`, naming the wrong field."""
     if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
         raise UsageError(f"{path} is larger than a runtime's file may be, which is 1 MB")
     fields = spelt(requirements.read_toml(path), path)
     refuse_unknown(fields, Recipe.model_fields, str(path))
     if _lower(fields.get("name", path.stem)) != path.stem.lower():
         raise UsageError(f"{path}: name: a runtime is named by its file; rename that, or leave this field out")
-    if isinstance(trainer := fields.get("trainer"), str):
+    trainer = fields.get("trainer")
+    if isinstance(trainer, str):
         fields["trainer"] = path.parent / trainer
     try:
         with explained():

@@ -6,12 +6,15 @@ from pathlib import Path
 
 import covey
 from covey.core.errors import CoveyError, UsageError
-from covey.runtimes import tools
 from covey.runtimes.catalogue import DEFAULT_FOLDER, SHIPPED, TRAINERS, Recipe
+from covey.runtimes.execution import tools
 
 
 def touched(recipes: Mapping[Path, Recipe], reference: str, folder: Path | None) -> list[Recipe]:
-    """Since this branch has left `reference`, committed or not. Covey's own code is in every runtime."""
+    """The recipes affected by changes, committed or not, since this branch left `reference`.
+
+    Covey's own code is in every runtime, so a change to it affects them all.
+    """
     changed, package = _changed(reference, folder or Path()), Path(covey.__file__).resolve().parent
     particular = (SHIPPED.resolve(), TRAINERS.resolve())
     if any(path.is_relative_to(package) and path.parent not in particular for path in changed):

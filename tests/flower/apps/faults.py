@@ -124,7 +124,8 @@ class Stepper(NumPyClient):
         self.context = context
 
     def fit(self, parameters, config):
-        return [step(self.context, parameters[0])], 1, {}
+        is_empty = self.context.run_config["fault"] == "empty" and self.context.node_config["partition-id"] > 0
+        return [step(self.context, parameters[0])], int(not is_empty), {}
 
     def evaluate(self, parameters, config):
         if self.context.run_config["fault"] == "evaluate":

@@ -157,6 +157,7 @@ def grid_main(grid, context):
     ids, replies = list(grid.push_messages([order(0), order(1, ttl=0.5, sleep=600)])), []
     while len(replies) < 2:
         replies += grid.pull_messages(ids)
+        time.sleep(0.01)
     seen["pulled"] = read(sorted(replies, key=lambda reply: ids.index(reply.metadata.reply_to_message_id)))
     Path(context.run_config["out"], "seen.json").write_text(json.dumps(seen))
 
@@ -164,10 +165,14 @@ def grid_main(grid, context):
 # What a client and the server draw from NumPy's global generator, as Flower's differential privacy does.
 
 noise_client, noise_server = ClientApp(), ServerApp()
+never_closed = []
 
 
 @noise_client.query()
 def draw(message, context):
+    if path := context.run_config.get("diary"):
+        never_closed.append(Path(path).open("a"))  # noqa: SIM115
+        never_closed[-1].write("drawn\n")
     return Message(RecordDict({"drawn": MetricRecord({"noise": np.random.normal()})}), reply_to=message)
 
 

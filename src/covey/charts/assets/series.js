@@ -34,8 +34,17 @@ function* leaves(table, prefix = "") {
 
 /** `curves` maps each number's name to {x, y}. `others` has the last of whatever makes no curve. */
 export function metricsOf(lines) {
-  const [curves, others, turns] = [new Map(), new Map(), turnsOf(lines)];
-  lines.forEach(({ round, loop, ...metrics }, at) => {
+  return curvesOf(lines.map(({ round, loop, ...metrics }) => metrics), turnsOf(lines));
+}
+
+/** The same for an elastic job, whose lines have a step in place of a round. */
+export function metricsByStep(lines) {
+  return curvesOf(lines.map(({ step, ...metrics }) => metrics), lines.map(({ step }) => step));
+}
+
+function curvesOf(lines, turns) {
+  const [curves, others] = [new Map(), new Map()];
+  lines.forEach((metrics, at) => {
     for (const [name, value] of leaves(metrics)) {
       if (turns[at] == null || !(value === null || typeof value === "number")) {
         others.set(name, value);

@@ -7,45 +7,54 @@ from typing import Any
 from sqlalchemy import Row
 
 from covey.coordinator.store import events, tables
-from covey.coordinator.store.clerk import Clerk
-from covey.protocol.devices import Demands
-from covey.protocol.participation import History, Policy
+from covey.coordinator.store.batch_writer import BatchWriter
+from covey.protocol.devices.messages import EligibilityLimits
+from covey.protocol.devices.participation import ParticipationHistory, Policy
 
-_NEW = History()
+_NEW = ParticipationHistory()
 
 
 @dataclass(slots=True)
-class Member:
+class Participant:
+    """One device in one job."""
+
     index: int
     name: str
     contributions: int = 0
-    history: History = _NEW
+    history: ParticipationHistory = _NEW
 
-    def bar(self, demands: Demands | None) -> Policy | None:
+    def bar(self, demands: EligibilityLimits | None) -> Policy | None:
+        """The limit that keeps it out of a round, if any does."""
         return self.history.bar(demands.turn, demands.min_separation, demands.max_participations) if demands else None
 
-    def take_part(self, demands: Demands | None) -> None:
+    def take_part(self, demands: EligibilityLimits | None) -> None:
+        """Count a participation against its limits."""
         self.history = self.history.after(demands.turn) if demands else self.history
 
 
-class Members:
-    """They go by name, so a device that joins anew finds its history waiting."""
+class Participants:
+    """The devices of one job. They are known by name, so one that enrols anew keeps its history."""
 
-    def __init__(self, job: str, clerk: Clerk, stored: Iterable[Row[Any]]) -> None:
+    def __init__(self, job: str, batch_writer: BatchWriter, stored: Iterable[Row[Any]]) -> None:
         self.listed = [
-            Member(r.client, r.name, r.contributions, History(r.participations, r.last_turn)) for r in stored
+            Participant(r.client, r.name, r.contributions, ParticipationHistory(r.participations, r.last_turn))
+            for r in stored
         ]
         self.by_name = {member.name: member for member in self.listed}
-        self._job, self._clerk = job, clerk
+        self._job, self._batch_writer = job, batch_writer
 
-    def admit(self, name: str) -> Member:
+    def admit(self, name: str) -> Participant:
+        """The entry for a name, which gets the next index if it is new."""
         if name not in self.by_name:
-            self.listed.append(member := Member(len(self.listed), name))
+            member = Participant(len(self.listed), name)
+            self.listed.append(member)
             self.by_name[name] = member
             self.save(member, None)
         return self.by_name[name]
 
-    def save(self, member: Member, remark: str | None) -> None:
-        """`remark` is the latest that can be said of its part."""
+    def save(self, member: Participant, remark: str | None) -> None:
+        """Queue an entry for writing. `remark` says what last became of the device, for `covey events`."""
         row = {"job": self._job, "name": member.name, "client": member.index, "contributions": member.contributions}
-        self._clerk.put(tables.members, **row, **member.history._asdict(), remark=remark and events.storable(remark))
+        self._batch_writer.put(
+            tables.members, **row, **member.history._asdict(), remark=remark and events.storable(remark)
+        )

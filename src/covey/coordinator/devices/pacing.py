@@ -2,7 +2,7 @@
 
 import random
 
-from covey.protocol.devices import LONGEST_WINDOW_SECONDS, Retry
+from covey.protocol.devices.messages import LONGEST_WINDOW_SECONDS, Retry
 
 _STAYING_SECONDS, _BUSY_SECONDS, _IDLE_SECONDS = 0.15, 0.5, 3.0
 JITTER = 0.5  # either way
@@ -14,7 +14,7 @@ def window(count: int, rate: float, shortest: float = _IDLE_SECONDS) -> float:
 
 
 def retry(enrolled: int, rate: float, is_busy: bool, staying: int = 0) -> Retry:
-    """`staying` is the size of a cohort that this device is in, and that a round is waiting on."""
+    """Choose a device's next check-in. `staying` is the size of its cohort, if a round is waiting on that."""
     if staying:
         mean = window(staying, rate, _STAYING_SECONDS)
     else:

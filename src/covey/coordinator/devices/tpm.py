@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.kdf.kbkdf import KBKDFHMAC, CounterLocation, Mode
 
 from covey.core.errors import UsageError
-from covey.protocol.devices import TpmEvidence
+from covey.protocol.devices.messages import TpmEvidence
 
 try:
     from cryptography.hazmat.decrepit.ciphers.modes import CFB
@@ -34,11 +34,11 @@ _NEEDED = _FIXED_TPM | _FIXED_PARENT | _MADE_INSIDE | _RESTRICTED | _SIGN
 _TOOLS_HEADER = bytes.fromhex("badcc0de00000001")  # of the file that tpm2_activatecredential reads
 
 
-class Distrusted(Exception):
-    """Its message says what is wrong with the device's record."""
+class UntrustedEvidence(Exception):
+    """A device's attestation record is refused. The message says why."""
 
 
-class Proven(NamedTuple):
+class VerifiedEvidence(NamedTuple):
     """Evidence that holds, if the attestation key is in the same TPM as the endorsement key. `seal` tests that."""
 
     endorsement_key: rsa.RSAPublicKey
@@ -46,11 +46,12 @@ class Proven(NamedTuple):
 
     @property
     def endorsement(self) -> str:
+        """The hash of the endorsement key, which identifies the TPM."""
         der = self.endorsement_key.public_bytes(serialization.Encoding.DER, serialization.PublicFormat.PKCS1)
         return hashlib.sha256(der).hexdigest()
 
     def seal(self, secret: bytes) -> bytes:
-        """TPM2_MakeCredential: what only a TPM that holds both keys can activate."""
+        """Encrypt a secret as TPM2_MakeCredential does, so that only a TPM that holds both keys can read it."""
         seed, sha256 = os.urandom(32), hashes.SHA256()
         hidden_seed = self.endorsement_key.encrypt(seed, padding.OAEP(padding.MGF1(sha256), sha256, b"IDENTITY\0"))
         cipher = Cipher(algorithms.AES(_derive(seed, b"STORAGE", self.key_name, 16)), CFB(bytes(16))).encryptor()
@@ -61,35 +62,42 @@ class Proven(NamedTuple):
 
 @dataclass(frozen=True)
 class TpmRules:
+    """Which TPMs the coordinator trusts, and what their machines may have booted."""
+
     issuers: Sequence[x509.Certificate]
     allowed: Mapping[int, set[str]]  # the SHA-256 values of each PCR that matters
 
     @classmethod
     def read(cls, roots: Iterable[Path], pcrs: Iterable[str]) -> "TpmRules":
+        """Make the rules from the values of `--tpm-root` and `--tpm-pcr`."""
         allowed: dict[int, set[str]] = {}
         for pair in pcrs:
-            if not (match := re.fullmatch(r"(1?\d|2[0-3])[=:](?:0x)?([0-9a-f]{64})", "".join(pair.lower().split()))):
+            match = re.fullmatch(r"(1?\d|2[0-3])[=:](?:0x)?([0-9a-f]{64})", "".join(pair.lower().split()))
+            if not match:
                 raise UsageError(f"--tpm-pcr takes N=HEX, a PCR from 0 to 23 and its SHA-256 value, not {pair!r}")
             allowed.setdefault(int(match[1]), set()).add(match[2])
-        if not (issuers := [certificate for root in roots for certificate in _certificates(root)]):
+        issuers = [certificate for root in roots for certificate in _certificates(root)]
+        if not issuers:
             raise UsageError("--require-attestation tpm needs --tpm-root, with the certificates of the TPMs' makers")
         return cls(issuers, allowed)
 
     @property
     def quoted(self) -> list[int]:
+        """The PCRs that a quote must cover."""
         return sorted(self.allowed) or [0]
 
-    def verify(self, evidence: TpmEvidence, binding: bytes) -> Proven:
+    def verify(self, evidence: TpmEvidence, binding: bytes) -> VerifiedEvidence:
+        """Check a TPM's certificate, key and quote, which must be over `binding`. Raises `UntrustedEvidence`."""
         try:
             endorsement_key = self._endorsement_key(x509.load_der_x509_certificate(evidence.certificate))
-            public = _Reader(evidence.key).sized()
+            public = _StructureReader(evidence.key).sized()
             _attestation_key(public).verify(evidence.signature, evidence.quote, ec.ECDSA(hashes.SHA256()))
-            self._check_quote(_Reader(evidence.quote), binding, evidence.pcrs)
+            self._check_quote(_StructureReader(evidence.quote), binding, evidence.pcrs)
         except InvalidSignature:
-            raise Distrusted("its quote is not signed by its attestation key") from None
+            raise UntrustedEvidence("its quote is not signed by its attestation key") from None
         except (ValueError, x509.InvalidVersion, UnsupportedAlgorithm):
-            raise Distrusted("its TPM's evidence is malformed") from None
-        return Proven(endorsement_key, _SHA256.to_bytes(2) + hashlib.sha256(public).digest())
+            raise UntrustedEvidence("its TPM's evidence is malformed") from None
+        return VerifiedEvidence(endorsement_key, _SHA256.to_bytes(2) + hashlib.sha256(public).digest())
 
     def _endorsement_key(self, certificate: x509.Certificate) -> rsa.RSAPublicKey:
         for issuer in self.issuers:
@@ -98,33 +106,35 @@ class TpmRules:
                 break
         else:
             by = certificate.issuer.rfc4514_string()[:80]
-            raise Distrusted(f"its endorsement certificate is from {by}, which is not among the trusted roots")
+            raise UntrustedEvidence(f"its endorsement certificate is from {by}, which is not among the trusted roots")
         if not certificate.not_valid_before_utc <= datetime.now(UTC) <= certificate.not_valid_after_utc:
-            raise Distrusted("its endorsement certificate is not valid at this date")
-        if not (isinstance(key := certificate.public_key(), rsa.RSAPublicKey) and key.key_size == 2048):
-            raise Distrusted("its endorsement key is not RSA 2048")
+            raise UntrustedEvidence("its endorsement certificate is not valid at this date")
+        key = certificate.public_key()
+        if not (isinstance(key, rsa.RSAPublicKey) and key.key_size == 2048):
+            raise UntrustedEvidence("its endorsement key is not RSA 2048")
         return key
 
-    def _check_quote(self, quote: "_Reader", binding: bytes, values: Mapping[int, str]) -> None:
+    def _check_quote(self, quote: "_StructureReader", binding: bytes, values: Mapping[int, str]) -> None:
         if quote.take(len(_QUOTE)) != _QUOTE:
-            raise Distrusted("what its TPM has signed is no quote")
+            raise UntrustedEvidence("what its TPM has signed is no quote")
         quote.sized()  # the signer
         if quote.sized() != binding:
-            raise Distrusted("its quote is not over this challenge")
+            raise UntrustedEvidence("its quote is not over this challenge")
         quote.take(25)  # the clock and the firmware's version
         banks, algorithm, selected = quote.number(4), quote.number(2), quote.take(quote.number(1))
         if (banks, algorithm, int.from_bytes(selected, "little")) != (1, _SHA256, sum(1 << n for n in self.quoted)):
-            raise Distrusted("its quote is not of the PCRs that were asked for")
+            raise UntrustedEvidence("its quote is not of the PCRs that were asked for")
         if quote.sized() != hashlib.sha256(bytes.fromhex("".join(values.get(n, "") for n in self.quoted))).digest():
-            raise Distrusted("its PCR values are not those that its TPM has quoted")
+            raise UntrustedEvidence("its PCR values are not those that its TPM has quoted")
         for number, allowed in self.allowed.items():
             if values.get(number) not in allowed:
-                raise Distrusted(f"its PCR {number} is {values.get(number)}, which is not allowed")
+                raise UntrustedEvidence(f"its PCR {number} is {values.get(number)}, which is not allowed")
 
 
-class _Reader(io.BytesIO):
+class _StructureReader(io.BytesIO):
     def take(self, size: int) -> bytes:
-        if len(data := self.read(size)) < size:
+        data = self.read(size)
+        if len(data) < size:
             raise ValueError("cut short")
         return data
 
@@ -137,12 +147,12 @@ class _Reader(io.BytesIO):
 
 def _attestation_key(public: bytes) -> ec.EllipticCurvePublicKey:
     """A key that is not restricted would sign anything, and so a quote that its TPM has never made."""
-    area = _Reader(public)
+    area = _StructureReader(public)
     kind, naming, attributes, _ = area.number(2), area.number(2), area.number(4), area.sized()
     if attributes & (_NEEDED | _DECRYPT) != _NEEDED:
-        raise Distrusted("its attestation key is not a restricted signing key that cannot leave the TPM")
+        raise UntrustedEvidence("its attestation key is not a restricted signing key that cannot leave the TPM")
     if (kind, naming, *(area.number(2) for _ in range(5))) != (_ECC, _SHA256, _NULL, _ECDSA, _SHA256, _P256, _NULL):
-        raise Distrusted("its attestation key is not ECDSA on P-256 with SHA-256")
+        raise UntrustedEvidence("its attestation key is not ECDSA on P-256 with SHA-256")
     x, y = int.from_bytes(area.sized()), int.from_bytes(area.sized())
     return ec.EllipticCurvePublicNumbers(x, y, ec.SECP256R1()).public_key()
 

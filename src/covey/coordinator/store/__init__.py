@@ -1,4 +1,4 @@
 """Jobs, tasks, nodes, tokens and events: one implementation, on SQLite and on PostgreSQL.
 
-Each query is a function of a connection, and `Database.run` makes one transaction of it.
+Start with `tables.py`. Each query is a function of a connection, and `Database.run` makes one transaction of it.
 """

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import sqlalchemy as sa
-from alembic import command, config, util
-from alembic.migration import MigrationContext
 from sqlalchemy import Connection, exc
 
-from covey.core import files, sqlite
+from covey.coordinator.store import migrations
 from covey.core.errors import CoveyError, Damaged, UsageError
+from covey.core.storage import files, private_files, sqlite
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -30,7 +29,7 @@ class Conflict(CoveyError):
 
 
 class Database:
-    """Transactions run one at a time, on one thread, so none ever sees another half done."""
+    """The coordinator's database. Transactions run one at a time, on one thread, so none sees another half done."""
 
     def __init__(self, url: str, *, is_expected: bool = False) -> None:
         """Raises `Damaged`, with nothing written. `is_expected` says that an empty database cannot be a new one."""
@@ -42,6 +41,8 @@ class Database:
         try:
             if self._file:
                 sqlite.check(self._file, is_expected=is_expected, advice=RESTORE)
+                with files.using(self._file):
+                    private_files.private_file(self._file)
             self.run_now(_migrate, is_expected)
             if self._file:
                 self._count = sqlite.CountFile(self._file)
@@ -50,15 +51,18 @@ class Database:
         except (StoreUnavailable, exc.DatabaseError, sqlite3.Error) as error:
             cause = self._cause(getattr(error, "orig", error))
             raise UsageError(f"cannot open the database {self._engine.url}: {cause}") from None
-        except util.CommandError:
-            raise UsageError(f"the database {self._engine.url} needs a newer Covey than this one") from None
 
     async def run(self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `query` with a connection, in one transaction, on the database's own thread."""
         return await asyncio.get_running_loop().run_in_executor(
             self._thread, lambda: self.run_now(query, *args, **kwargs)
         )
 
     def run_now(self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """As `run`, but on the calling thread.
+
+        Raises `StoreUnavailable` if the database is down or its disk is full.
+        """
         try:
             with self._engine.connect() as connection:
                 changes = self._count and _driver(connection).total_changes
@@ -77,6 +81,7 @@ class Database:
             raise damage from None
 
     def close(self) -> None:
+        """Wait for the queries under way, and close the connections."""
         self._thread.shutdown()
         self._engine.dispose()
 
@@ -111,22 +116,19 @@ def _driver(connection: Connection) -> sqlite3.Connection:
     return cast(sqlite3.Connection, connection.connection.dbapi_connection)
 
 
-def _revision(connection: Connection) -> str | None:
-    return MigrationContext.configure(connection).get_current_revision()
-
-
 def _migrate(connection: Connection, is_expected: bool) -> None:
     is_sqlite = connection.dialect.name == "sqlite"
     if is_sqlite:
         connection.exec_driver_sql("BEGIN IMMEDIATE")  # the driver would commit each CREATE on its own
-    before = _revision(connection)
+    before = migrations.revision_of(connection)
     if is_expected and before is None:
         raise Damaged(
             f"the database {connection.engine.url} is empty, but the coordinator's folder has been in use, "
             f"so it is the wrong one or is damaged. Name the right one with --database, or {RESTORE}"
         )
-    settings = config.Config(attributes={"connection": connection})
-    settings.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
-    command.upgrade(settings, "head")
-    if is_sqlite and (_revision(connection) != before or not sqlite.has_checksum(_driver(connection))):
+    if before is None:
+        migrations.create(connection)
+    elif before != migrations.REVISION:
+        migrations.upgrade(connection)
+    if is_sqlite and (before != migrations.REVISION or not sqlite.has_checksum(_driver(connection))):
         sqlite.start_checksum(_driver(connection))

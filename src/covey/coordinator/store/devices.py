@@ -1,4 +1,4 @@
-"""Enrolling devices, and reading what the clerk has written of them."""
+"""Enrolling devices, and reading what the batch writer has written of them."""
 
 import json
 from collections import defaultdict
@@ -10,7 +10,7 @@ from sqlalchemy import Connection, Row
 
 from covey.coordinator.store import access, events
 from covey.coordinator.store.tables import devices, funnels, members, now, openings, passes, seats, tallies, tokens
-from covey.protocol.devices import DeviceEnrolment, Funnel, Pass
+from covey.protocol.devices.messages import DeviceEnrolment, Funnel, PassRecord
 from covey.protocol.phases import FUNNEL_STEPS
 from covey.protocol.states import Role
 
@@ -18,8 +18,10 @@ _ENROLLED = sa.select(devices, tokens.c.hash).join(tokens).where(tokens.c.revoke
 
 
 def enrol(db: Connection, enrolment: DeviceEnrolment, by: str) -> Row[Any]:
+    """Add a device, and return its row with its credential's hash. A repeat changes nothing."""
     name = enrolment.name
-    if token := access.claim_name(db, name, enrolment.credential_hash, Role.DEVICE, by):
+    token = access.claim_name(db, name, enrolment.credential_hash, Role.DEVICE, by)
+    if token:
         db.execute(devices.delete().where(devices.c.name == name))
         db.execute(passes.delete().where(passes.c.device == name))
         db.execute(
@@ -30,11 +32,12 @@ def enrol(db: Connection, enrolment: DeviceEnrolment, by: str) -> Row[Any]:
 
 
 def enrolled(db: Connection) -> Sequence[Row[Any]]:
+    """The rows of the devices that are not revoked, each with its credential's hash."""
     return db.execute(_ENROLLED).all()
 
 
 def of_job(db: Connection, job: str) -> tuple[Sequence[Row[Any]], Sequence[Row[Any]], Sequence[Row[Any]]]:
-    """Its members, openings and seats, each in their order."""
+    """A job's members, openings and seats, each in their order."""
     held = sa.select(seats).join(openings, openings.c.id == seats.c.opening).where(openings.c.job == job)
     return (
         db.execute(members.select().where(members.c.job == job).order_by(members.c.client)).all(),
@@ -50,15 +53,18 @@ def sweep(db: Connection, running: Collection[str]) -> None:
 
 
 def member(db: Connection, job: str, name: str) -> Row[Any] | None:
+    """A device's row in a job, if it has one."""
     return db.execute(members.select().where(members.c.job == job, members.c.name == name)).first()
 
 
-def passes_of(db: Connection, name: str) -> list[Pass]:
+def passes_of(db: Connection, name: str) -> list[PassRecord]:
+    """A device's latest passes, oldest first."""
     query = sa.select(passes.c.trace).where(passes.c.device == name).order_by(passes.c.number)
-    return [Pass.model_validate_json(trace) for trace in db.execute(query).scalars()]
+    return [PassRecord.model_validate_json(trace) for trace in db.execute(query).scalars()]
 
 
 def funnels_of(db: Connection, job: str, offset: int, limit: int) -> list[Funnel]:
+    """A page of a job's funnels, oldest first."""
     rows = db.execute(
         funnels.select().where(funnels.c.job == job).order_by(funnels.c.number).offset(offset).limit(limit)
     ).all()

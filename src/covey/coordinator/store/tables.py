@@ -7,8 +7,8 @@ from sqlalchemy import JSON, BigInteger, Boolean, Column, DateTime, ForeignKey, 
 from sqlalchemy.types import TypeDecorator
 
 
-class Instant(TypeDecorator[datetime]):
-    """Always UTC. SQLite would lose the zone, and PostgreSQL would give its own."""
+class UtcDateTime(TypeDecorator[datetime]):
+    """A column of times, always in UTC. SQLite would lose the zone, and PostgreSQL would give its own."""
 
     impl = DateTime
     cache_ok = True
@@ -21,6 +21,7 @@ class Instant(TypeDecorator[datetime]):
 
 
 def now() -> datetime:
+    """The present time in UTC."""
     return datetime.now(UTC)
 
 
@@ -34,8 +35,8 @@ tokens = Table(
     Column("hash", String, nullable=False, unique=True),
     Column("role", String, nullable=False),
     Column("name", String, nullable=False),
-    Column("created", Instant, nullable=False),
-    Column("revoked", Instant),
+    Column("created", UtcDateTime, nullable=False),
+    Column("revoked", UtcDateTime),
 )
 
 nodes = Table(
@@ -44,7 +45,7 @@ nodes = Table(
     Column("name", String, primary_key=True),
     Column("token", ForeignKey("tokens.id"), nullable=False),
     Column("terms", JSON, nullable=False),
-    Column("joined", Instant, nullable=False),
+    Column("joined", UtcDateTime, nullable=False),
 )
 
 jobs = Table(
@@ -59,11 +60,11 @@ jobs = Table(
     Column("spec", JSON, nullable=False),
     Column("nodes", JSON, nullable=False),
     Column("submitter", String, nullable=False),
-    Column("submitted", Instant, nullable=False),
-    Column("started", Instant),
-    Column("ended", Instant),
+    Column("submitted", UtcDateTime, nullable=False),
+    Column("started", UtcDateTime),
+    Column("ended", UtcDateTime),
     Column("attempts", Integer, nullable=False),
-    Column("lease", String),  # the hash of the token with which the job's leader may write
+    Column("lease", String),  # the hash of the token with which the job's server process may write
     Column("scheduling", JSON, nullable=False, server_default="{}"),
     Column("progress", JSON, nullable=False, server_default="{}"),
 )
@@ -90,7 +91,7 @@ events = Table(
     "events",
     metadata,
     Column("id", _Serial, primary_key=True),
-    Column("time", Instant, nullable=False),
+    Column("time", UtcDateTime, nullable=False),
     Column("job", ForeignKey("jobs.id"), index=True),
     Column("type", String, nullable=False),
     Column("actor", String),
@@ -103,7 +104,7 @@ devices = Table(
     Column("name", String, primary_key=True),
     Column("token", ForeignKey("tokens.id"), nullable=False),
     Column("key", String, nullable=False),
-    Column("joined", Instant, nullable=False),
+    Column("joined", UtcDateTime, nullable=False),
     Column("endorsement", String),  # the hash of its TPM's key
     Column("passes", Integer, nullable=False),  # how many have ever been kept
     Column("last_pass", String),

@@ -1,5 +1,6 @@
 """Refusing a State that would not keep what the script trains: it lacks some weights, or it has no loop to save in."""
 
+import re
 import sys
 import traceback
 import weakref
@@ -11,31 +12,40 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from covey.core.console.tracebacks import is_ours
 from covey.core.errors import UsageError, counted, sample
-from covey.core.tracebacks import is_ours
-from covey.elastic.training import ranks
-from covey.elastic.training.snapshot import Draft
+from covey.elastic.training.saving import ranks
+from covey.elastic.training.sharding import gradients
+from covey.elastic.training.sharding.dtensors import is_dtensor, local_of
+from covey.elastic.training.sharding.optimizers import state_of
+from covey.elastic.training.snapshot import SnapshotPlan
 
 _NO_LOOP = (
-    "this script trains outside state.batches(), where elastic.State saves nothing; "
-    "loop with `for batch in state.batches(dataset, batch_size, epochs)`"
+    "this script trains outside state.batches(), state.loader() and state.steps(), and never calls state.save(), "
+    "so elastic.State saves nothing; loop with `for inputs, targets in state.loader(loader, epochs)`"
 )
+_MOST_PIECES = 1024  # steps of a loop that make up one of an optimiser
+_MAY_SAVE = re.compile(rb"\.(batches|loader\(|steps\(|save\(\s*\))")
 
 
-class Coverage:
-    """Watches the steps of every optimiser in this process."""
+class CoverageCheck:
+    """Checks that a State has all that the script trains, by watching every optimiser in this process."""
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self._objects = objects
         self._step: int | None = None  # that the script is in
         self._has_looped = self._has_trained = False
+        self.steps_outside = 0  # of the State's first optimiser, outside loops
+        self._gradient: tuple[int, int] | None = None  # the identity and the version of one, after the step before
+        self._unreduced: tuple[int, int] | None = None  # the same, of one that FSDP2 keeps to itself
+        self._fsdp_groups = gradients.parameter_groups(objects.values())
         self._first_steps = weakref.WeakKeyDictionary[Any, int]()
         self._checked = weakref.WeakKeyDictionary[Any, int]()  # how many weights each had then
         self._trained_in: int | None = None  # the latest step in which an optimiser has stepped
         self._optimizers = [one for one in objects.values() if isinstance(one, torch.optim.Optimizer)]
         for optimizer in self._optimizers:
             self._check_weights(optimizer)
-        self._may_loop = _mentions_batches(_own_files())
+        self._may_loop = _mentions_saving(_own_files())
         self._at_start: ranks.Checksums | None = None
 
     def watch(self) -> None:
@@ -45,17 +55,35 @@ class Coverage:
         register_optimizer_step_post_hook(self._note_optimizer_step)
 
     def note_loop(self) -> None:
-        """The script has called `batches`."""
+        """Note that the script has begun a loop, or has saved by itself."""
         self._has_looped = True
 
+    def is_accumulating(self, step: int, first: int) -> bool:
+        """Whether this step has left gradients that no optimiser has used yet. Its loop began with the step `first`."""
+        gradient = next(
+            (one.grad for optimizer in self._optimizers for one in _weights(optimizer) if one.grad is not None), None
+        )
+        before, self._gradient = self._gradient, _version_of(gradient)
+        unreduced_before, self._unreduced = self._unreduced, None
+        if self.has_stepped_in(step):
+            return False
+        self._unreduced = _version_of(gradients.unreduced_gradient(self._fsdp_groups))
+        is_between_updates = self._trained_in is not None and max(first, step - _MOST_PIECES) <= self._trained_in
+        has_grown = self._gradient not in (None, before) or self._unreduced not in (None, unreduced_before)
+        return is_between_updates or has_grown
+
     def note_step(self, step: int | None) -> None:
-        """The script is in this step, or in none."""
+        """Note which step the script is in, or None if it is in none."""
         self._step = step
+
+    def has_stepped_in(self, step: int) -> bool:
+        """Whether an optimiser has stepped in this step of a loop."""
+        return self._trained_in == step
 
     def has_trained_in(self, step: int, *, is_first: bool) -> bool:
         """Whether a step that the script has left counts, which it does not before its optimiser has stepped."""
         if is_first and self._optimizers:
-            return self._trained_in == step
+            return self.has_stepped_in(step)
         return is_first or self._trained_in != step - 1
 
     def check_at_exit(self) -> None:
@@ -64,16 +92,17 @@ class Coverage:
             raise UsageError(_NO_LOOP)
 
     def _checksums(self) -> ranks.Checksums:
-        return ranks.checksums_of({name: one.state_dict() for name, one in self._objects.items()})
+        return ranks.checksums_of({name: state_of(one) for name, one in self._objects.items()}, with_shards=True)
 
     def _note_optimizer_step(self, optimizer: Any, *_: object) -> None:
+        self.steps_outside += self._step is None and optimizer in self._optimizers[:1]
         if self._step is not None:
             self._trained_in = self._step
             # One that lasts for a single step, as for an adversarial example, trains nothing that has to be kept.
             if self._first_steps.setdefault(optimizer, self._step) != self._step:
                 self._check_weights(optimizer)
         elif not (self._has_looped or self._has_trained) and self._trains_ours(optimizer):
-            if not (self._may_loop or _mentions_batches(_installed_files())):
+            if not (self._may_loop or _mentions_saving(_installed_files())):
                 raise UsageError(_NO_LOOP)
             self._has_trained = True  # which may be a warm-up
 
@@ -86,7 +115,8 @@ class Coverage:
         trained = _trained_by(optimizer)
         if self._checked.get(optimizer) == len(trained):
             return
-        if missing := _missing(trained, self._objects):
+        missing = _missing(trained, self._objects)
+        if missing:
             shapes = sample([str(tuple(weight.shape)) for weight in missing])
             raise UsageError(
                 f"{type(optimizer).__name__} trains {counted(len(missing), 'parameter')} that elastic.State was not "
@@ -96,39 +126,55 @@ class Coverage:
         self._checked[optimizer] = len(trained)
 
 
+def _version_of(gradient: Any) -> tuple[int, int] | None:
+    """FSDP2 adds to a DTensor's local tensor, which the DTensor's own version does not count."""
+    if gradient is None:
+        return None
+    return id(gradient), gradient._version + (gradient._local_tensor._version if is_dtensor(gradient) else 0)
+
+
+def _weights(optimizer: Any) -> Iterator[Any]:
+    return (weight for group in optimizer.param_groups for weight in group["params"])
+
+
 def _trained_by(optimizer: Any) -> list[Any]:
-    return [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
+    return [weight for weight in _weights(optimizer) if weight.requires_grad]
 
 
 def _missing(weights: Sequence[Any], objects: Mapping[str, Any]) -> list[Any]:
     """Those of the weights that are in no object's state dict, as themselves or as a copy."""
 
-    def draft() -> Draft:
-        return Draft({name: one.state_dict() for name, one in objects.items()})
+    def plan() -> SnapshotPlan:
+        return SnapshotPlan({name: state_of(one) for name, one in objects.items()})
 
-    storages = {tensor.untyped_storage().data_ptr() for tensor in draft().tensors.values()}
-    rest = [weight for weight in weights if weight.numel() and weight.untyped_storage().data_ptr() not in storages]
+    storages = set(map(_storage, plan().local_tensors()))
+    rest = [weight for weight in weights if local_of(weight).numel() and _storage(weight) not in storages]
     if not rest:
         return []
     # A state dict may hold copies. Those follow when the weights change, and an average's or a teacher's do not.
     with _shifted(rest):
-        copies = set(map(_checksum, draft().tensors.values()))
+        copies = set(map(_checksum, plan().local_tensors()))
         rest = [weight for weight in rest if _checksum(weight) not in copies]
-    before = draft().checksum()
+    before = plan().checksum(with_shards=True)
     for at, weight in enumerate(rest):  # it may be there in another form, such as a list or 16 bits
         with _shifted([weight]):
-            if draft().checksum() == before:
+            if plan().checksum(with_shards=True) == before:
                 return rest[at:]
     return []
 
 
+def _storage(tensor: Any) -> int:
+    return int(local_of(tensor).untyped_storage().data_ptr())
+
+
 def _checksum(tensor: Any) -> int:
-    return Draft({"": tensor.detach().cpu()}).checksum()
+    return SnapshotPlan({"": local_of(tensor).cpu()}).checksum()
 
 
 @contextmanager
 def _shifted(weights: Sequence[Any]) -> Iterator[None]:
     """Give each weight other values for a moment, and then its own memory back."""
+    weights = [weight._local_tensor if is_dtensor(weight) else weight for weight in weights]
     originals = [weight.data for weight in weights]
     try:
         for number, weight in enumerate(weights):
@@ -139,11 +185,11 @@ def _shifted(weights: Sequence[Any]) -> Iterator[None]:
             weight.data = original
 
 
-def _mentions_batches(files: Iterable[str]) -> bool:
-    """Whether any of these modules may come to call `batches`."""
+def _mentions_saving(files: Iterable[str]) -> bool:
+    """Whether any of these modules may come to begin a loop, or to save."""
     for file in files:
         with suppress(OSError):
-            if b".batches" in Path(file).read_bytes():
+            if _MAY_SAVE.search(Path(file).read_bytes()):
                 return True
     return False
 

@@ -20,15 +20,17 @@ def _layers(thing: Any) -> Iterator[Any]:
 
 
 def unwrapped(thing: Any) -> Any:
+    """Return the model under all wrappers of DDP and `torch.compile`. Anything else is returned as it is."""
     return [*_layers(thing)][-1]
 
 
 def wrappers(things: Iterable[Any]) -> list[Any]:
+    """Return the DDP wrappers among these things, including those under `torch.compile`."""
     return [layer for thing in things for layer in _layers(thing) if isinstance(layer, DistributedDataParallel)]
 
 
 def fix_buckets(wrapper: Any) -> None:
-    """Spend DDP's first pass on zeros.
+    """Run DDP's first backward pass on zeros, so that its gradient buckets are final before training.
 
     It regroups its gradients after that pass, and among three ranks or more the grouping decides the order of the sum.
     The first step after a restart would otherwise round differently from the same step in an unbroken run.

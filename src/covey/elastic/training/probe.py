@@ -14,7 +14,7 @@ _REPEATS = 3
 
 
 def probe() -> float:
-    """Return the seconds of the work, without any wait for a partner."""
+    """Run the test, and raise if a result is wrong. Return the seconds of the work, without any wait for a partner."""
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     if on_gpu:
@@ -28,7 +28,8 @@ def probe() -> float:
     parts, seconds = [left @ right for _ in range(dist.get_world_size())], 0.0
     for _ in range(_REPEATS):
         began = time.monotonic()
-        if not torch.equal((product := left @ right).long().sum(1).cpu(), expected):
+        product = left @ right
+        if not torch.equal(product.long().sum(1).cpu(), expected):
             raise CoveyError("a wrong matrix product")
         seconds += time.monotonic() - began
         dist.barrier()

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from covey.core.errors import CoveyError
-from covey.elastic import tether
-from covey.elastic.tether import Dial
+from covey.elastic import launcher_connection
+from covey.elastic.messages.workers import ShardAnswer, ShardRequest
+from covey.elastic.progress import ProgressField
 from covey.elastic.training.checks import as_count, length_of
-from covey.elastic.training.stopping import Stopping
+from covey.elastic.training.stopping import StopSignals
 
 _calls = itertools.count()
 
@@ -28,28 +29,31 @@ def shards(work: Any, size: int | None = None) -> Iterator[Any]:
 
 
 def _taken(queue: int, count: int, size: int) -> Iterator[int]:
-    if not (ties := tether.current):
+    launcher = launcher_connection.current
+    if not launcher:
         yield from range(int(os.environ.get("RANK", "0")), count, int(os.environ.get("WORLD_SIZE", "1")))
         return
-    ties.note_stateful()
-    dials, done = ties.board.dials, None
-    with Stopping() as stopping:
+    launcher.note_stateful()
+    counters, done = launcher.progress.values, None
+    with StopSignals() as stopping:
         try:
-            dials[Dial.WATCHED] = 1
+            counters[ProgressField.WATCHED] = 1
             while True:
                 began, is_last = time.monotonic(), stopping.asked
-                ties.line.send({"type": "shard", "queue": queue, "count": count, "done": done, "more": not is_last})
+                launcher.channel.send(ShardRequest(queue, count, done, wants_more=not is_last))
                 if is_last:
                     stopping.leave()
-                if "error" in (answer := ties.line.receive()[0] or {"error": "the launcher is gone"}):
-                    raise CoveyError(answer["error"])
-                if answer.get("stop"):
+                answer, _ = launcher.channel.receive(ShardAnswer)
+                if not answer or answer.error:
+                    raise CoveyError(answer.error if answer else "the launcher is gone")
+                if answer.must_stop:
                     stopping.leave()
-                if (done := answer["shard"]) is None:
+                done = answer.shard
+                if done is None:
                     return
                 yield done
-                dials[Dial.BEATS] += 1
-                dials[Dial.SAMPLES] += size
-                dials[Dial.WORKED] += time.monotonic() - began
+                counters[ProgressField.COMPLETED] += 1
+                counters[ProgressField.SAMPLES] += size
+                counters[ProgressField.WORKED] += time.monotonic() - began
         finally:
-            dials[Dial.WATCHED] = 0
+            counters[ProgressField.WATCHED] = 0

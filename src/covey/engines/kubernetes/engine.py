@@ -13,19 +13,21 @@ from kubernetes import client, config
 from urllib3.exceptions import HTTPError
 
 from covey.core.errors import CoveyError, UsageError
-from covey.engines.engine import Claim, Engine, Refusal, Sighting
+from covey.engines.engine import Claim, ClaimStatus, Engine, EngineRefusal
 from covey.engines.kubernetes import pods
-from covey.protocol.link import Unavailable
+from covey.protocol.client.link import Unavailable
 
 _SECONDS = (5, 30)  # to connect, and to answer
 _OUR_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class _OverQuota(Unavailable):
-    """Unlike after a lost answer, it is certain that nothing was made."""
+    """A quota has kept something from being made. Unlike after a lost answer, it is certain that nothing was made."""
 
 
-class Kubernetes(Engine):
+class KubernetesEngine(Engine):
+    """Starts each pilot in a pod of `image`, with the kubeconfig's or the cluster's own credentials."""
+
     shares_claims = False
 
     def __init__(self, owner: str, image: str | None, namespace: str | None) -> None:
@@ -36,9 +38,8 @@ class Kubernetes(Engine):
                 config.load_incluster_config(settings)
                 own = _OUR_NAMESPACE.read_text().strip()
             else:
-                config.load_kube_config(
-                    file := os.environ.get("KUBECONFIG"), client_configuration=settings, persist_config=False
-                )
+                file = os.environ.get("KUBECONFIG")
+                config.load_kube_config(file, client_configuration=settings, persist_config=False)
                 own = config.list_kube_config_contexts(file)[1]["context"].get("namespace", "default")
         except Exception as error:  # a file that is not a kubeconfig raises whatever its content leads to
             raise UsageError(f"the engine kubernetes needs a kubeconfig, or in-cluster credentials: {error}") from None
@@ -72,24 +73,24 @@ class Kubernetes(Engine):
         self._call(self._api.create_namespaced_secret, body=secret)
         try:
             self._call(self._api.create_namespaced_pod, body=pods.manifest(claim, metadata, self._image))
-        except (Refusal, _OverQuota):  # we may not list secrets, so without a pod nothing would lead to this one
+        except (EngineRefusal, _OverQuota):  # we may not list secrets, so without a pod nothing would lead to this one
             with suppress(CoveyError):
                 self._call(self._api.delete_namespaced_secret, name=metadata["name"])
             raise
 
-    def look(self) -> dict[str, Sighting]:
+    def look(self) -> dict[str, ClaimStatus]:
         try:
             found = self._call(self._api.list_namespaced_pod, label_selector=f"{pods.OWNER_LABEL}={self._owner}")
-        except Refusal as error:  # credentials can be mended, and the pods go on meanwhile
+        except EngineRefusal as error:  # credentials can be mended, and the pods go on meanwhile
             raise Unavailable(str(error)) from None
-        return {pod["metadata"]["name"].removeprefix(self._prefix): pods.sighting(pod) for pod in found["items"]}
+        return {pod["metadata"]["name"].removeprefix(self._prefix): pods.claim_status(pod) for pod in found["items"]}
 
     def cancel(self, claim: str) -> None:
         for delete in (self._api.delete_namespaced_secret, self._api.delete_namespaced_pod):
             self._call(delete, name=self._prefix + claim)
 
     def _call(self, method: Callable[..., Any], **arguments: Any) -> Any:
-        """As plain JSON, since the client's own classes take longer to build than the request does."""
+        """Call the API, and return plain JSON: the client's own classes take longer to build than the request does."""
         try:
             answer = method(namespace=self._namespace, _preload_content=False, _request_timeout=_SECONDS, **arguments)
             return json.loads(answer.data)
@@ -100,7 +101,7 @@ class Kubernetes(Engine):
             if "exceeded quota" in said:
                 raise _OverQuota(f"Kubernetes says: {said}") from None
             if error.status in (400, 403, 404, 422):
-                raise Refusal(f"Kubernetes has refused it: {said}") from None
+                raise EngineRefusal(f"Kubernetes has refused it: {said}") from None
             raise Unavailable(f"Kubernetes says: {said}") from None
         except (HTTPError, OSError, ValueError) as error:
             cause = str(error).rpartition(": ")[2]

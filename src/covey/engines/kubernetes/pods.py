@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from covey.core.hardware import Accelerator
-from covey.engines.engine import LEAVING_SECONDS, PILOT_BYTES, Claim, Fate, Sighting
-from covey.protocol.pilots import TICKET, Berth
-from covey.runtimes.containers import emissary
-from covey.runtimes.registry import Down, trouble_in
+from covey.core.process.hardware import Accelerator
+from covey.engines.engine import LEAVING_SECONDS, PILOT_BYTES, Claim, ClaimState, ClaimStatus
+from covey.protocol.pilots import TICKET, ReplicaResources
+from covey.runtimes.execution.containers import pod_container
+from covey.runtimes.execution.containers.registry import RegistryDown, classify
+from covey.runtimes.execution.own_copy import IMAGE_SOURCE
 
 OWNER_LABEL = "covey/owner"
 _USER = 10001
@@ -24,9 +25,9 @@ _NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNe
 
 
 def manifest(claim: Claim, metadata: Mapping[str, Any], our_image: str) -> dict[str, Any]:
-    """A script runs in the pilot's container. An image gets one of its own, beside it."""
-    berth = claim.ticket.pledge.berth
-    shared, shm = {"name": "covey", "mountPath": str(emissary.SHARED)}, {"name": "shm", "mountPath": "/dev/shm"}
+    """The pod for a claim. A script runs in the pilot's container. An image gets one of its own, beside it."""
+    needs = claim.ticket.pledge.berth
+    shared, shm = {"name": "covey", "mountPath": str(pod_container.SHARED)}, {"name": "shm", "mountPath": "/dev/shm"}
     ours = {"image": our_image, "securityContext": _LOCKED, "terminationMessagePolicy": "FallbackToLogsOnError"}
     ticket = {"name": TICKET, "valueFrom": {"secretKeyRef": {"name": metadata["name"], "key": "ticket"}}}
     pilot = {**ours, "name": "pilot", "command": ["covey", "pilot"], "env": [ticket], "volumeMounts": [shared, shm]}
@@ -37,13 +38,14 @@ def manifest(claim: Claim, metadata: Mapping[str, Any], our_image: str) -> dict[
         "terminationGracePeriodSeconds": math.ceil(claim.rules.grace) + LEAVING_SECONDS,
         "securityContext": {"fsGroup": _USER, "seccompProfile": {"type": "RuntimeDefault"}},
         "volumes": [{"name": "covey", "emptyDir": {}}, {"name": "shm", "emptyDir": {"medium": "Memory"}}],
-        "containers": [{**pilot, "resources": _resources(berth, PILOT_BYTES)}],
+        "containers": [{**pilot, "resources": _resources(needs, PILOT_BYTES)}],
     }
     if claim.image:
-        mounts = [{"name": "covey", "mountPath": at, "subPath": part} for at, part in emissary.FIXED_MOUNTS.items()]
-        work: dict[str, Any] = {"name": "work", "image": claim.image, "command": _literal(emissary.COMMAND)}
-        work |= {"volumeMounts": [shared, shm, *mounts], "resources": _resources(berth, 0)}
-        setup = {**ours, "name": "setup", "command": _literal(emissary.SETUP), "volumeMounts": [shared]}
+        parts = pod_container.FIXED_MOUNTS | ({str(IMAGE_SOURCE): pod_container.SOURCE} if claim.is_runtime else {})
+        mounts = [{"name": "covey", "mountPath": at, "subPath": part} for at, part in parts.items()]
+        work: dict[str, Any] = {"name": "work", "image": claim.image, "command": _literal(pod_container.COMMAND)}
+        work |= {"volumeMounts": [shared, shm, *mounts], "resources": _resources(needs, 0)}
+        setup = {**ours, "name": "setup", "command": _literal(pod_container.SETUP), "volumeMounts": [shared]}
         spec["initContainers"] = [{**setup, "resources": _SMALL}]
         spec["containers"] = [
             {**pilot, "resources": _SMALL},
@@ -56,21 +58,22 @@ def _literal(words: list[str]) -> list[str]:
     return [word.replace("$", "$$") for word in words]  # or Kubernetes would read $(NAME) and $$
 
 
-def _resources(berth: Berth, overhead: int) -> dict[str, dict[str, str]]:
+def _resources(needs: ReplicaResources, overhead: int) -> dict[str, dict[str, str]]:
     """CPUs are a share and no ceiling, as on a node."""
-    limits = {"memory": str(berth.memory + overhead)} if berth.memory else {}
-    limits |= {_RESOURCES[berth.accelerator or Accelerator.NVIDIA]: str(berth.gpus)} if berth.gpus else {}
-    return {"requests": {"cpu": f"{round(berth.cpu * 1000)}m", **limits}, "limits": limits}
+    limits = {"memory": str(needs.memory + overhead)} if needs.memory else {}
+    limits |= {_RESOURCES[needs.accelerator or Accelerator.NVIDIA]: str(needs.gpus)} if needs.gpus else {}
+    return {"requests": {"cpu": f"{round(needs.cpu * 1000)}m", **limits}, "limits": limits}
 
 
-def sighting(pod: Mapping[str, Any]) -> Sighting:
+def claim_status(pod: Mapping[str, Any]) -> ClaimStatus:
+    """What a pod's status means for its claim."""
     name, status = f"pod {pod['metadata']['name']}", pod.get("status", {})
     conditions = {one["type"]: one for one in status.get("conditions", ())}
     containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
     ended = {one["name"]: one["state"]["terminated"] for one in containers if "terminated" in one["state"]}
     waiting = [one["state"]["waiting"] for one in containers if "waiting" in one["state"]]
     if any(one.get("reason") == "OOMKilled" for one in ended.values()):
-        return Sighting(Fate.OUT_OF_MEMORY, f"{name} was OOMKilled")
+        return ClaimStatus(ClaimState.OUT_OF_MEMORY, f"{name} was OOMKilled")
     disruption, loss = conditions.get("DisruptionTarget", {}), None
     if status.get("reason"):  # the kubelet's own doing
         loss = f"{name} was {'evicted' if status['reason'] == 'Evicted' else 'ended'}: {_words(status)}"
@@ -80,19 +83,21 @@ def sighting(pod: Mapping[str, Any]) -> Sighting:
         loss = f"{name} was deleted"
     # A pilot that has been told to stop may still be delivering a checkpoint.
     if status.get("phase") in ("Succeeded", "Failed") or "pilot" in ended or ("work" in ended and not loss):
-        if not loss and (crash := next((one for one in ended.values() if one["exitCode"]), None)):
-            return Sighting(Fate.CRASHED, f"{name} exited with status {crash['exitCode']}: {_words(crash)}")
-        return Sighting(Fate.LOST, loss or f"{name} has ended")
-    if unpulled := next((one for one in waiting if one.get("reason") in _NO_IMAGE), None):
+        crash = next((one for one in ended.values() if one["exitCode"]), None)
+        if crash and not loss:
+            return ClaimStatus(ClaimState.CRASHED, f"{name} exited with status {crash['exitCode']}: {_words(crash)}")
+        return ClaimStatus(ClaimState.LOST, loss or f"{name} has ended")
+    unpulled = next((one for one in waiting if one.get("reason") in _NO_IMAGE), None)
+    if unpulled:
         is_passing = unpulled["reason"] == "ImagePullBackOff" and "ErrImagePull" not in _words(unpulled)
-        is_passing |= isinstance(trouble_in(_words(unpulled), ""), Down)
+        is_passing |= classify(_words(unpulled)) is RegistryDown
         detail = f"{name} cannot pull its image: {_words(unpulled)}"
-        return Sighting(Fate.WAITING if is_passing else Fate.IMPOSSIBLE, detail)
+        return ClaimStatus(ClaimState.WAITING if is_passing else ClaimState.IMPOSSIBLE, detail)
     if any("running" in one["state"] for one in containers if one["name"] == "pilot"):
-        return Sighting(Fate.RUNNING, loss or f"{name} was deleted or evicted")
+        return ClaimStatus(ClaimState.RUNNING, loss or f"{name} was deleted or evicted")
     if conditions.get("PodScheduled", {}).get("status") == "False":
-        return Sighting(Fate.WAITING, f"{name} cannot be scheduled: {_words(conditions['PodScheduled'])}")
-    return Sighting(Fate.WAITING, f"{name} is starting" + "".join(f": {_words(one)}" for one in waiting[:1]))
+        return ClaimStatus(ClaimState.WAITING, f"{name} cannot be scheduled: {_words(conditions['PodScheduled'])}")
+    return ClaimStatus(ClaimState.WAITING, f"{name} is starting" + "".join(f": {_words(one)}" for one in waiting[:1]))
 
 
 def _words(status: Mapping[str, Any]) -> str:

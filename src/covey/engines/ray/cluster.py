@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 import covey
 from covey.core.errors import UsageError
-from covey.core.supervisor import removal_after_us
+from covey.core.process.supervisor import removal_after_us
 
 _OUR_OWN = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -28,26 +28,31 @@ _HTTP2_PREFACE, _HTTP2_SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
 
 
 def check_installed() -> None:
+    """Raise `UsageError` if Ray is not installed."""
     if not find_spec("ray"):
         raise UsageError("the engine ray needs pip install '.[ray]' in Covey's folder")
 
 
 @contextmanager
 def joined() -> Iterator[Any]:
-    """Ray reads its variables as it is imported, so this is where that happens."""
+    """Connect to the cluster, and yield the `ray` module.
+
+    Ray reads its variables as it is imported, so this is where that happens.
+    """
     address, home = os.environ.get("RAY_ADDRESS", "").strip() or "local", os.environ.get("HOME", "")
     variables = {"PYTHONUNBUFFERED": "1"}
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")  # or it warns that this will be the default
     with ExitStack() as stack:
         options: dict[str, Any] = {}
         if address == "local":
-            stack.enter_context(removal_after_us(Path(folder := tempfile.mkdtemp(prefix="covey-"))))
+            folder = tempfile.mkdtemp(prefix="covey-")
+            stack.enter_context(removal_after_us(Path(folder)))
             # Unless its home has this file, Ray asks cloud metadata services where it is, with its statistics off too.
             Path(folder, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
             os.environ.update(_OUR_OWN, HOME=folder, RAY_AUTH_TOKEN=secrets.token_hex(32))
             options, variables["HOME"] = {"include_dashboard": False, "_temp_dir": folder}, home
         elif address != "auto":
-            _knock(address)
+            _check_reachable(address)
         import ray
 
         code = {"py_modules": [str(Path(covey.__file__).parent)], "excludes": ["__pycache__"], "env_vars": variables}
@@ -63,8 +68,8 @@ def joined() -> Iterator[Any]:
         yield ray
 
 
-def _knock(address: str) -> None:
-    """Ray itself would try for many minutes."""
+def _check_reachable(address: str) -> None:
+    """Refuse an address at which no Ray head answers. Ray itself would try for many minutes."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         if parts.scheme.startswith("http") or not parts.port:

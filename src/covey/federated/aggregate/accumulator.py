@@ -11,19 +11,20 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from covey.core.arrays import Array, dtype_named, is_integral
-from covey.core.memory import ALIGNMENT, private_memory
-from covey.core.values import Value, Where
-from covey.federated.layout import Layout
+from covey.core.values.arrays import Array, dtype_named, is_integral
+from covey.core.values.memory import ALIGNMENT, private_memory
+from covey.core.values.nested import Value, Where
+from covey.federated.aggregate.layout import Layout
 
 Allocate: TypeAlias = Callable[[int], memoryview]
 
 # Large arrays are worked through a block at a time, so that temporaries stay small and in the cache.
 BLOCK = 1 << 18
+_DOUBLE_BLOCK = 1 << 15  # where each value takes 20 bytes: the addend, its product and the sum
 
 
 class Accumulator(ABC):
-    """The sum is `arrays` times `scale`. With `begun`, it goes on from what another process left in the memory."""
+    """A running sum, which is `arrays` times `scale`. With `begun`, it goes on from what is in the memory already."""
 
     def __init__(self, layout: Layout, allocate: Allocate = private_memory, *, begun: bool = False) -> None:
         self.layout = layout
@@ -39,27 +40,30 @@ class Accumulator(ABC):
 
     @staticmethod
     @abstractmethod
-    def working_dtype(name: str) -> type: ...
+    def working_dtype(name: str) -> type:
+        """The dtype in which leaves of the named dtype are added up."""
 
     @abstractmethod
-    def add(self, flat: Mapping[Where, Value], weight: float) -> None: ...
+    def add(self, flat: Mapping[Where, Value], weight: float) -> None:
+        """Add one value, given as its leaves."""
 
     @property
     def scale(self) -> float:
+        """The factor by which `arrays` must be multiplied to give the sum."""
         return float(self._scale[0])
 
-    def _blocks(self, flat: Mapping[Where, Value]) -> Iterator[tuple[Array, Value]]:
+    def _blocks(self, flat: Mapping[Where, Value], size: int = BLOCK) -> Iterator[tuple[Array, Value]]:
         """Pair each block of ours with the same block of an addend."""
         for where, ours in self.arrays.items():
-            if ours.size <= BLOCK:
+            if ours.size <= size:
                 yield ours, flat[where]
             else:
                 ours, theirs = ours.ravel(), flat[where].ravel()
-                yield from ((ours[at : at + BLOCK], theirs[at : at + BLOCK]) for at in range(0, len(ours), BLOCK))
+                yield from ((ours[at : at + size], theirs[at : at + size]) for at in range(0, len(ours), size))
 
 
 class PlainSum(Accumulator):
-    """Ignores weights, and is exact for integers."""
+    """A sum that ignores weights, and is exact for integers."""
 
     @staticmethod
     def working_dtype(name: str) -> type:
@@ -75,13 +79,15 @@ class PlainSum(Accumulator):
 
 
 class WeightedSum(Accumulator):
+    """A weighted sum in double precision."""
+
     @staticmethod
     def working_dtype(name: str) -> type:
         return _double(name)
 
     @np.errstate(under="ignore")  # whatever the app has set
     def add(self, flat: Mapping[Where, Value], weight: float) -> None:
-        for ours, theirs in self._blocks(flat):
+        for ours, theirs in self._blocks(flat, _DOUBLE_BLOCK):
             scaled = np.empty_like(ours) if self._begun else ours
             scaled[...] = theirs
             scaled *= weight
@@ -91,7 +97,7 @@ class WeightedSum(Accumulator):
 
 
 class QuickWeightedSum(Accumulator):
-    """A third of the cost of `WeightedSum`, for a short run of addends that `suits` admits.
+    """A weighted sum at a third of the cost of `WeightedSum`, for a short run of addends that `suits` admits.
 
     It stays in float32 where that is all the addends have, and keeps the sum in units of the latest
     weight, as in Horner's rule: rescale, then add, both in place. Each step rounds to float32.
@@ -103,7 +109,7 @@ class QuickWeightedSum(Accumulator):
 
     @staticmethod
     def suits(largest: float, weight: float) -> bool:
-        """Within these bounds a group's sum stays far inside the range of float32."""
+        """Whether an addend is within the bounds that keep a group's sum far inside the range of float32."""
         return largest < 2.0**64 and 2.0**-16 <= weight <= 2.0**32
 
     @np.errstate(under="ignore")

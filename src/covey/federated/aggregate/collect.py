@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from covey.core import codec
+from covey.core.values import codec
+from covey.federated.aggregate.reply import Reply
+from covey.federated.aggregate.spool import Spool, check
 from covey.federated.client import Result
-from covey.federated.fleet import Reply
-from covey.federated.spool import Spool, check
 
 
 class Results(Mapping[int, Result]):
@@ -20,15 +20,17 @@ class Results(Mapping[int, Result]):
     def __getitem__(self, index: int) -> Result:
         reply = self.replies[index]
         value = None
-        if path := self.file(index):
+        path = self.file(index)
+        if path:
             value = codec.load(path)
             check(path, reply.checksum)
         return Result(value, reply.weight, dict(reply.metrics))
 
     def check_files(self) -> None:
-        """For a caller that has read the files themselves. Raises `Damaged`."""
+        """Raise `Damaged` if a file has changed since it was written. For a caller that has read the files itself."""
         for index, reply in self.replies.items():
-            if path := self.file(index):
+            path = self.file(index)
+            if path:
                 check(path, reply.checksum)
 
     def file(self, index: int) -> Path | None:

@@ -6,16 +6,17 @@ from typing import ClassVar
 
 import numpy as np
 
-from covey.core.arrays import Array, dtype_named, is_integral
-from covey.core.values import Value
+from covey.core.values.arrays import Array, dtype_named, is_integral
+from covey.core.values.nested import Value
 from covey.federated.aggregate.accumulator import Accumulator, PlainSum, QuickWeightedSum, WeightedSum
-from covey.federated.layout import Layout
+from covey.federated.aggregate.layout import Layout
 
 
 class Summation(ABC):
-    """A group's updates go into a `partial`, which then goes into the `total` as if it were one update.
+    """The base of the aggregates that are sums. Its attributes say which accumulators it adds with.
 
-    An outlier, which the partial might not hold, goes straight into the total after it.
+    A group's updates go into a `partial`, which then goes into the `total` as if it were one update. An outlier, which
+    the partial might not hold, goes straight into the total after it.
     """
 
     partial: ClassVar[type[Accumulator]]
@@ -42,8 +43,12 @@ class Mean(Summation):
     def finish(self, total: Accumulator, weight: float, layout: Layout) -> Value:
         means = {}
         for where, wide in total.arrays.items():
-            wide /= weight
-            means[where] = narrow(wide, layout.leaves[where].dtype)
+            dtype = layout.leaves[where].dtype
+            if dtype == "float32":  # the usual case, in one pass
+                means[where] = np.divide(wide, weight, out=np.empty(wide.shape, dtype), casting="same_kind")
+            else:
+                wide /= weight
+                means[where] = narrow(wide, dtype)
         return layout.fill(means)
 
 

@@ -7,11 +7,11 @@ from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 from covey.core.errors import UsageError
-from covey.federated.privacy.options import MAX_NOISE, MIN_NOISE
+from covey.federated.exchange.privacy_options import MAX_NOISE, MIN_NOISE
 
 
 class Cost(NamedTuple):
-    """Of one exchange."""
+    """What the accountant needs to know of one private exchange."""
 
     noise: float  # the deviation over the most that one client can change
     rate: float  # of Poisson sampling; 1 where there was none
@@ -19,6 +19,7 @@ class Cost(NamedTuple):
 
 
 def epsilon(costs: Sequence[Cost], delta: float) -> float:
+    """The epsilon that these exchanges have spent together, at this delta."""
     # The unluckiest client was in the capped exchanges that had the least noise.
     capped = sorted(cost.noise for cost in costs if cost.cap)[: max((cost.cap or 0 for cost in costs), default=0)]
     certain = [*capped, *(cost.noise for cost in costs if cost.rate == 1 and not cost.cap)]
@@ -36,9 +37,11 @@ def least_noise(spent: Sequence[Cost], coming: Cost, times: int, budget: float, 
     low, high = 2 * MIN_NOISE, MAX_NOISE
     if not fits(high):
         return None
-    while low < (middle := float(f"{math.sqrt(low * high):.4g}")) < high:
+    while True:
+        middle = float(f"{math.sqrt(low * high):.4g}")
+        if not low < middle < high:
+            return high
         low, high = (low, middle) if fits(middle) else (middle, high)
-    return high
 
 
 @lru_cache(maxsize=8)

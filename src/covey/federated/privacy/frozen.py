@@ -11,27 +11,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from covey.core.arrays import dtype_name, is_integral
 from covey.core.errors import UsageError, sample
-from covey.core.values import Value, Where, locate
-from covey.federated.differences import dotted, find_variances, is_learned
-from covey.federated.layout import flatten, replace_leaves
-from covey.federated.privacy.options import Privacy
+from covey.core.values.arrays import dtype_name, is_integral
+from covey.core.values.nested import Value, Where, locate
+from covey.federated.aggregate.differences import dotted, find_variances, is_learned
+from covey.federated.aggregate.layout import flatten, replace_leaves
+from covey.federated.exchange.privacy_options import Privacy
 from covey.federated.weights.roles import ArrayRole
 
 # The vectors that spectral normalisation updates in each step, in torch and Keras.
 _SINGULAR_VECTOR = re.compile(r"(weight_|vector_|\._)[uv]$")
 
 
-class Frozen(NamedTuple):
+class FrozenArrays(NamedTuple):
     """The arrays that stay as they are."""
 
     places: list[Where]
     assumed: list[Where]  # those of them that nobody has declared, so a task that changes one is told
 
 
-def find_frozen(privacy: Privacy, model: Mapping[Where, Value], roles: Mapping[Where, ArrayRole]) -> Frozen:
-    """What the options declare, and what `get_weights` has shown. `model` is flat."""
+def find_frozen(privacy: Privacy, model: Mapping[Where, Value], roles: Mapping[Where, ArrayRole]) -> FrozenArrays:
+    """Find the frozen arrays, from what the options declare and what `get_weights` has shown. `model` is flat."""
     floats = [where for where, array in model.items() if not is_integral(dtype_name(array.dtype) or "")]
     statistics = [where for where in floats if not is_learned(where, "float") or _SINGULAR_VECTOR.search(dotted(where))]
     weights = set(floats).difference(statistics)
@@ -49,10 +49,10 @@ def find_frozen(privacy: Privacy, model: Mapping[Where, Value], roles: Mapping[W
             "every array of the model is frozen, so nothing would be trained; narrow the privacy option frozen=, "
             "or name what the task changes in unfrozen="
         )
-    return Frozen(places, [where for where in places if where not in declared])
+    return FrozenArrays(places, [where for where in places if where not in declared])
 
 
-def noisy_variances(model: Mapping[Where, Value], frozen: Frozen) -> list[Where]:
+def noisy_variances(model: Mapping[Where, Value], frozen: FrozenArrays) -> list[Where]:
     """The variances that get noise. What only has the name of one, such as its logarithm, is told by its values."""
     return [
         where
@@ -62,7 +62,10 @@ def noisy_variances(model: Mapping[Where, Value], frozen: Frozen) -> list[Where]
 
 
 def refuse_bare_changes(variances: Sequence[Where]) -> None:
-    """For results that are not the model itself. The app applies those, so nothing here can guard its variances."""
+    """Refuse noisy variances in results that are changes rather than the model itself.
+
+    The app applies those changes, so nothing here can keep its variances positive.
+    """
     if variances:
         raise UsageError(
             f"noise on a change to {locate(variances[0])} could make that variance negative. Have the task return the "
@@ -85,7 +88,8 @@ def _matches(option: str, patterns: Sequence[str], model: Mapping[Where, Value])
     names = {dotted(where): where for where in model}
     found = set[Where]()
     for pattern in patterns:
-        if not (matching := [where for name, where in names.items() if fnmatchcase(name, pattern)]):
+        matching = [where for name, where in names.items() if fnmatchcase(name, pattern)]
+        if not matching:
             has = f"It has: {sample(list(names))}" if names else "No argument of the task has the layout of like="
             raise UsageError(f"{pattern!r} in {option}= matches no array of the model. {has}")
         found.update(matching)

@@ -16,15 +16,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from covey.core.arrays import Array, is_integral
-from covey.core.memory import private_memory
-from covey.core.values import Value, Where, locate
-from covey.federated import limbs
+from covey.core.values.arrays import Array, is_integral
+from covey.core.values.memory import private_memory
+from covey.core.values.nested import Value, Where, locate
+from covey.federated.aggregate import limbs
+from covey.federated.aggregate.layout import Layout, flatten
 from covey.federated.aggregate.sums import narrow
 from covey.federated.client import Result
-from covey.federated.layout import Layout, flatten
-from covey.federated.secure.options import SecureAggregation
-from covey.federated.vetting import MAX_SUMMED, Refused, StopRun
+from covey.federated.exchange.secure_options import SecureAggregation
+from covey.federated.transforms.validation import MAX_SUMMED, Refused, StopRun
 
 # The steps are coarse, so that a client's wish says little about its values. The last spans all of float64.
 WIDTHS = (1, 2, 4, 8, 16, 64)
@@ -89,6 +89,7 @@ class Scale(NamedTuple):
         return Widths(**widths)
 
     def weight_of(self, result: Result) -> float:
+        """What a result's values are multiplied by: its weight in a mean, and 1 in a sum."""
         return result.weight if self.weighted else 1
 
     def _words_for(self, dtype: str, largest: float, weight: float) -> int:
@@ -103,7 +104,7 @@ class Scale(NamedTuple):
         return WIDTHS[-1]
 
 
-class Total(NamedTuple):
+class SumTotals(NamedTuple):
     """What a sum holds beside the value."""
 
     clients: int
@@ -132,7 +133,7 @@ class Encoding:
 
     @np.errstate(under="ignore")
     def encode(self, result: Result) -> Array:
-        """Values are rounded towards zero, so a clipped update never grows."""
+        """Turn a result into its vector. Values are rounded towards zero, so a clipped update never grows."""
         vector = np.frombuffer(private_memory(8 * self.length), np.int64)  # aligned, for the masks' sake
         flat = flatten(result.value)
         for where, (span, words) in self._places.items():
@@ -153,11 +154,11 @@ class Encoding:
         vector[self._end + 1 :] = limbs.split(tail).ravel()
         return vector
 
-    def total(self, vector: Array) -> Total:
+    def total(self, vector: Array) -> SumTotals:
         """Read the number of clients, their total weight and the metrics' means from a sum."""
         weight, *sums = limbs.join(vector[self._end + 1 :])
         means = [float(total / weight) if weight else math.nan for total in sums]
-        return Total(int(vector[self._end]), float(weight), dict(zip(self.metrics, means, strict=True)))
+        return SumTotals(int(vector[self._end]), float(weight), dict(zip(self.metrics, means, strict=True)))
 
     @np.errstate(under="ignore")
     def decode(self, vector: Array, weight: float, into: Layout | None = None) -> Value:
@@ -178,7 +179,7 @@ class Encoding:
 
 
 def numbers_among(metrics: Any) -> dict[str, float]:
-    """Those that can be added up. One that is too large counts as not finite."""
+    """The metrics that can be added up. One that is too large counts as not finite."""
     return {name: x for name, x in metrics.items() if isinstance(x, int | float) and abs(x) < _MAX_METRIC}
 
 

@@ -13,7 +13,7 @@ _EXPOSURE, _FAILURE = 2.0**-40, 2.0**-20
 
 
 def threshold(holders: int) -> int:
-    """A majority, so that no story told to the holders gets both of a client's secrets."""
+    """How many shares recover a secret: a majority, so that no story told to the holders gets both of a client's."""
     return holders // 2 + 1
 
 
@@ -28,6 +28,7 @@ def circles(members: Sequence[int], neighbours: int | None, rng: np.random.Gener
 
 
 def is_connected(circles: Mapping[int, Sequence[int]]) -> bool:
+    """Whether every member can be reached from every other, through neighbours."""
     reached, edge = set[int](), {next(iter(circles))}
     while edge:
         reached |= edge
@@ -37,7 +38,7 @@ def is_connected(circles: Mapping[int, Sequence[int]]) -> bool:
 
 @lru_cache
 def enough_neighbours(size: int) -> int:
-    """The fewest for which the three bounds in section 3 of Bell et al. hold."""
+    """The fewest neighbours for which the three bounds in section 3 of Bell et al. hold, in a cohort of this size."""
     colluding, dropping = int(COLLUDING * size), int(DROPPING * size)
     for neighbours in range(2, size - 1, 2) if size > FULL_UP_TO else ():
         needed = threshold(neighbours + 1)

@@ -7,20 +7,20 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from covey.core import checks
-from covey.core.arrays import Array, Arrays, as_array, dtype_name
 from covey.core.errors import UsageError, sample
-from covey.core.values import Value
-from covey.federated.called import CalledClient
+from covey.core.text import checks
+from covey.core.values.arrays import Array, Arrays, as_array, dtype_name
+from covey.core.values.nested import Value
+from covey.federated.aggregate.differences import is_learned
+from covey.federated.aggregate.layout import Layout
 from covey.federated.client import Result
-from covey.federated.differences import is_learned
-from covey.federated.layout import Layout
-from covey.federated.state import State
+from covey.federated.journal.state import RunState
 from covey.federated.strategies.optimizers import PlainStep
-from covey.federated.strategies.strategy import Ask, Strategy
-from covey.federated.tally import Gathered
-from covey.federated.vetting import Refused
-from covey.federated.wrapping import Basis, Inner, Step
+from covey.federated.strategies.round import Round
+from covey.federated.strategies.strategy import Strategy
+from covey.federated.transforms.called_client import CalledClient
+from covey.federated.transforms.chain import Inner, Transform, TransformContext
+from covey.federated.transforms.validation import Refused
 
 _CONTROL = "control variates"  # beside the model's own names
 _SLACK = 0.05  # so that rounding, and the noise of small batches, are seldom taken for divergence
@@ -38,8 +38,8 @@ class FedProx(Strategy):
     def __post_init__(self) -> None:
         checks.number("mu", self.mu, least=0)
 
-    def _gather(self, ask: Ask) -> Gathered:
-        return ask.gather(Proximal(float(self.mu)))
+    def _prepare(self, round: Round) -> None:
+        round.use(Proximal(float(self.mu)))
 
 
 @dataclass(frozen=True)
@@ -50,43 +50,52 @@ class Scaffold(PlainStep):
     Karimireddy et al., "SCAFFOLD: Stochastic Controlled Averaging for Federated Learning", 2020.
     """
 
-    _refuses: ClassVar = {
+    incompatible: ClassVar = {
         "privacy": "its control variates would carry each client's gradients unclipped",
         "aggregate": "the server's control variate has to stay the mean of the clients'",
     }
 
-    def _memory(self, model: Arrays) -> dict[str, Value]:
+    def initial_state(self, model: Arrays) -> dict[str, Value]:
         if not (
             isinstance(model, dict) and all(isinstance(array, np.ndarray | np.generic) for array in model.values())
         ):
             raise UsageError("Scaffold takes the model as a flat dict of arrays")
         learned = {name: array for name, array in model.items() if is_learned((name,), dtype_name(array.dtype) or "")}
-        return super()._memory(model) | {
+        return super().initial_state(model) | {
             "control": {name: _widened(np.zeros_like(array)) for name, array in learned.items()}
         }
 
-    def _train(self, ask: Ask, state: State) -> Mapping[str, Any]:
-        trained = ask.gather(ControlVariates(state.control), like={**ask.call.args[0], _CONTROL: state.control})
-        changes, share = trained.value.pop(_CONTROL), len(trained.clients) / len(ask.run.clients)
+    def train(self, round: Round, state: RunState) -> Mapping[str, Any]:
+        if round._transforms:
+            raise UsageError(
+                f"Scaffold cannot go with {type(round._transforms[0]).__name__}: its control variates would carry "
+                "each client's gradients past any transform. Do that work in the task"
+            )
+        trained = round.gather(ControlVariates(state.control), like={**round.model, _CONTROL: state.control})
+        changes, share = trained.value.pop(_CONTROL), len(trained.clients) / len(round.run.clients)
         state.control = {name: np.asarray(old + share * changes[name]) for name, old in state.control.items()}
         self._move(state, trained.value)
         return trained.metrics
 
 
 @dataclass(frozen=True)
-class Proximal(Step):
+class Proximal(Transform):
+    """FedProx's client half, which adds `mu` times a weight's distance from the round's model to its gradient."""
+
     mu: float
 
-    def perform(self, inner: Inner, client: CalledClient, basis: Basis) -> Result:
-        start = _Beside(basis.arguments[0][0])
+    def perform(self, inner: Inner, client: CalledClient, context: TransformContext) -> Result:
+        start = _Addends(context.model)
         return _corrected(
-            inner, client, basis, "FedProx", lambda name, _, weight: self.mu * (weight - start(name, weight))
+            inner, client, context, "FedProx", lambda name, _, weight: self.mu * (weight - start(name, weight))
         )
 
 
 @dataclass(frozen=True)
-class ControlVariates(Step):
-    """A client's variate is the mean of its last round's gradients: the paper's option II, for any optimiser.
+class ControlVariates(Transform):
+    """SCAFFOLD's client half, which shifts each gradient by the server's control variate minus the client's.
+
+    A client's variate is the mean of its last round's gradients: the paper's option II, for any optimiser.
 
     Those gradients lie on a path that the old variate has bent. If the steps are too long for this client's loss, each
     variate makes the next one larger, until it wrecks the model. Such a client takes the server's variate instead, so
@@ -95,12 +104,12 @@ class ControlVariates(Step):
 
     server: Arrays
 
-    def perform(self, inner: Inner, client: CalledClient, basis: Basis) -> Result:
-        key, zeros = f"control/{basis.terms.task}", {name: np.zeros_like(array) for name, array in self.server.items()}
+    def perform(self, inner: Inner, client: CalledClient, context: TransformContext) -> Result:
+        key, zeros = f"control/{context.task}", {name: np.zeros_like(array) for name, array in self.server.items()}
         own = client.memory.get(key)
         own = own if own and Layout(own) == Layout(zeros) else zeros
         shifts = {name: self.server[name] - own[name] for name in own}
-        shift, zero = _Beside(shifts), _Beside(zeros)
+        shift, zero = _Addends(shifts), _Addends(zeros)
         sums: dict[str, tuple[Any, int]] = {}
         firsts: Arrays = {}
 
@@ -111,7 +120,7 @@ class ControlVariates(Step):
                 firsts[name] = np.asarray(as_array(sums[name][0]), own[name].dtype)
             return shift(name, gradient)
 
-        result = _corrected(inner, client, basis, "SCAFFOLD", term)
+        result = _corrected(inner, client, context, "SCAFFOLD", term)
         means = {name: np.asarray(as_array(total / steps), own[name].dtype) for name, (total, steps) in sums.items()}
         new = self.server if own is not zeros and _has_overshot(means, firsts, shifts) else own | means
         client.memory[key] = new
@@ -140,10 +149,10 @@ def _has_overshot(means: Arrays, firsts: Arrays, shifts: Arrays) -> bool:
 
 
 def _corrected(
-    inner: Inner, client: CalledClient, basis: Basis, strategy: str, term: Callable[[str, Any, Any], Any]
+    inner: Inner, client: CalledClient, context: TransformContext, strategy: str, term: Callable[[str, Any, Any], Any]
 ) -> Result:
     """Run the task with a `client.correct` that adds `term(name, gradient, weight)` to each gradient."""
-    model, calls = basis.arguments[0][0], 0
+    model, calls = context.model, 0
 
     def correct(gradients: MutableMapping[str, Any], weights: Mapping[str, Any]) -> None:
         nonlocal calls
@@ -158,15 +167,15 @@ def _corrected(
                 )
             gradients[name] = _plus(gradient, term(name, _operand(gradient), _operand(weights[name])))
 
-    client._correction = correct
-    result = basis.checked(inner(), Layout(model, basis.like.python_int))
+    client.correction = correct
+    result = context.checked(inner(), like=model)
     if result.weight and not calls:
         raise Refused(f"never called client.correct(gradients, weights), which {strategy} needs before each step")
     return result
 
 
-class _Beside:
-    """Arrays, each as what can be added to a given operand: for torch, a tensor on its device."""
+class _Addends:
+    """Converts named arrays, once each, to what can be added to an operand: for torch, a tensor on its device."""
 
     def __init__(self, arrays: Arrays) -> None:
         self._arrays = arrays
@@ -181,7 +190,10 @@ class _Beside:
 
 
 def _operand(thing: Any) -> Any:
-    """torch's tensors stay on their device. Those of other frameworks cannot change in place, so a copy is as good."""
+    """A gradient or a weight to compute with.
+
+    torch's tensors stay on their device. Those of other frameworks cannot change in place, so a copy is as good.
+    """
     return thing.detach() if hasattr(thing, "detach") else np.asarray(thing)
 
 

@@ -1,4 +1,4 @@
-"""Federated averaging, and the form of it that outlasts a bad round."""
+"""Federated averaging, and a form of it that goes on after a failed round."""
 
 import logging
 import math
@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from covey.core import checks
-from covey.federated.state import State
-from covey.federated.strategies.strategy import Ask, Strategy, cohort_size
-from covey.federated.tally import Gathered, RoundFailed
+from covey.core.text import checks
+from covey.federated.aggregate.gathered import Gathered, RoundFailed
+from covey.federated.journal.state import RunState
+from covey.federated.strategies.round import Round
+from covey.federated.strategies.strategy import Strategy
 
 logger = logging.getLogger("covey")
 
@@ -33,7 +34,7 @@ class FaultTolerantFedAvg(Strategy):
     min_train: float = 0.5
     min_evaluate: float = 0.5
 
-    _refuses: ClassVar = {
+    incompatible: ClassVar = {
         "min_clients": "its minimums are the shares min_train and min_evaluate",
         "privacy": "a skipped round would show how many clients answered",
     }
@@ -42,21 +43,23 @@ class FaultTolerantFedAvg(Strategy):
         checks.number("min_train", self.min_train, least=0, most=1)
         checks.number("min_evaluate", self.min_evaluate, least=0, most=1)
 
-    def _train(self, ask: Ask, state: State) -> Mapping[str, Any]:
-        if (trained := _attempt(ask, self.min_train, "The model stays as it was")) is None:
+    def train(self, round: Round, state: RunState) -> Mapping[str, Any]:
+        trained = _attempt(round, self.min_train, "The model stays as it was")
+        if trained is None:
             return {"skipped": True}
         state.model = trained.value
         return trained.metrics
 
-    def _evaluate(self, ask: Ask) -> Mapping[str, Any]:
-        scores = _attempt(ask, self.min_evaluate, "The round has no scores")
+    def evaluate(self, round: Round) -> Mapping[str, Any]:
+        scores = _attempt(round, self.min_evaluate, "The round has no scores")
         return scores.metrics if scores else {}
 
 
-def _attempt(ask: Ask, share: float, otherwise: str) -> Gathered | None:
-    size = cohort_size(ask.run, ask.options)
+def _attempt(current: Round, share: float, otherwise: str) -> Gathered | None:
+    """Gather with that share of the cohort as the minimum. If the round fails, warn and return None."""
+    current._set(min_clients=max(math.ceil(round(share * current.cohort_size, 9)), 1))
     try:
-        return ask.gather(min_clients=max(math.ceil(round(share * size, 9)), 1))
+        return current.gather()
     except RoundFailed as error:
         logger.warning("%s\n%s, and the run goes on", error, otherwise)
         return None

@@ -3,8 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from covey.federated.strategies.optimizers import PlainStep
-from covey.federated.strategies.strategy import Ask
-from covey.federated.tally import Gathered
+from covey.federated.strategies.round import Round
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,5 @@ class FedBuff(PlainStep):
     max_staleness: int = 20
     discount: float = 0.5
 
-    def _gather(self, ask: Ask) -> Gathered:
-        pace = {"concurrency": self.concurrency, "max_staleness": self.max_staleness, "discount": self.discount}
-        return ask.run.stream(ask.call, **pace, **ask.options)  # type: ignore[arg-type]
+    def _prepare(self, round: Round) -> None:
+        round.use(concurrency=self.concurrency, max_staleness=self.max_staleness, discount=self.discount)

@@ -8,19 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from covey.core import checks, values
-from covey.core.arrays import Array, Arrays
-from covey.core.values import Value, Where
-from covey.federated.differences import Differences, check_patterns, dotted, find_variances, is_learned
-from covey.federated.layout import flatten, replace_leaves
-from covey.federated.state import State
-from covey.federated.strategies.strategy import Ask, Strategy
+from covey.core.text import checks
+from covey.core.values import nested
+from covey.core.values.arrays import Array, Arrays
+from covey.core.values.nested import Value, Where
+from covey.federated.aggregate.differences import Differences, check_patterns, dotted, find_variances, is_learned
+from covey.federated.aggregate.layout import flatten, replace_leaves
+from covey.federated.journal.state import RunState
+from covey.federated.strategies.round import Round
+from covey.federated.strategies.strategy import Strategy
 from covey.federated.weights.roles import ArrayRole, roles_of
 
 
 @dataclass(frozen=True)
 class ServerOptimizer(Strategy, ABC):
-    """Integers, statistics, buffers and the arrays whose names match a pattern in `averaged` are only averaged."""
+    """The base of strategies that step along the mean update with an optimiser, at the learning rate `lr`.
+
+    Integers, statistics, buffers and the arrays whose names match a pattern in `averaged` are only averaged.
+    """
 
     lr: float = 1.0
     _: KW_ONLY
@@ -38,10 +43,10 @@ class ServerOptimizer(Strategy, ABC):
     def _step(self, update: Array, *moments: Array) -> tuple[Array, ...]:
         """The direction to move in, and then the new moments."""
 
-    def _memory(self, model: Arrays) -> dict[str, Value]:
+    def initial_state(self, model: Arrays) -> dict[str, Value]:
         size = self._differences(model).size
         dtype = (
-            np.float64 if any(np.asarray(leaf).dtype == np.float64 for _, leaf in values.leaves(model)) else np.float32
+            np.float64 if any(np.asarray(leaf).dtype == np.float64 for _, leaf in nested.leaves(model)) else np.float32
         )
         buffers = {where for where, role in roles_of(model).items() if role is ArrayRole.BUFFER}
         return {
@@ -49,13 +54,14 @@ class ServerOptimizer(Strategy, ABC):
             "unstepped": sorted(buffers | find_variances(flatten(model)), key=repr),
         }
 
-    def _train(self, ask: Ask, state: State) -> Mapping[str, Any]:
-        trained = self._gather(ask)
+    def train(self, round: Round, state: RunState) -> Mapping[str, Any]:
+        trained = round.gather()
         self._move(state, trained.value)
         return trained.metrics
 
     @np.errstate(under="ignore")
-    def _move(self, state: State, mean: Value) -> None:
+    def _move(self, state: RunState, mean: Value) -> None:
+        """Take one step from `state.model` towards the clients' mean model, and update the moments."""
         differences = self._differences(state.model)
         direction, *moments = self._step(differences.of(mean), *(old.astype(np.float64) for old in state.moments))
         means = flatten(mean)
@@ -75,6 +81,8 @@ class ServerOptimizer(Strategy, ABC):
 
 @dataclass(frozen=True)
 class PlainStep(ServerOptimizer):
+    """SGD on the server: the model moves by `lr` times the mean update."""
+
     def _step(self, update: Array, *moments: Array) -> tuple[Array, ...]:
         return (update,)
 

@@ -9,19 +9,20 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from covey.core.arrays import Arrays
 from covey.core.errors import CoveyError
-from covey.core.values import Value, Where, locate
-from covey.federated.differences import find_variances
-from covey.federated.layout import flatten, is_half, replace_leaves, widen
-from covey.federated.state import State
+from covey.core.values.arrays import Arrays
+from covey.core.values.nested import Value, Where, locate
+from covey.federated.aggregate.differences import find_variances
+from covey.federated.aggregate.layout import flatten, is_half, replace_leaves, widen
+from covey.federated.journal.state import RunState
 
 
 @contextmanager
-def in_float32(state: State) -> Iterator[None]:
+def in_float32(state: RunState) -> Iterator[None]:
     """Let a strategy move `state.model` in float32, from where the clients start. Then add the remainder, and round."""
     sent = state.model
-    if not (halves := {where: leaf for where, leaf in flatten(sent).items() if is_half(leaf)}):
+    halves = {where: leaf for where, leaf in flatten(sent).items() if is_half(leaf)}
+    if not halves:
         yield
         return
     state.model = widen(sent)
@@ -46,9 +47,12 @@ def _rounded(model: Value, old: Arrays, halves: dict[Where, Value]) -> tuple[Val
         if where in variances:  # one that has collapsed is smaller than what was left of its old value
             exact = np.where(exact > 0, exact, moved)
         rounded[where] = exact.astype(dtype)
-        if not np.isfinite(rounded[where]).all():
+        is_finite = np.isfinite(rounded[where])
+        if not (is_finite.all() or (is_finite | (rounded[where] == halves[where])).all()):  # it may have been so
             raise CoveyError(
                 f"{name} has grown too large for the model's dtype, {dtype}; lower the learning rate or the noise"
             )
-        remainder[name] = np.asarray(exact - rounded[where].astype(np.float32))
+        remainder[name] = np.subtract(
+            exact, rounded[where].astype(np.float32), out=np.zeros_like(exact), where=is_finite
+        )
     return replace_leaves(model, rounded), remainder

@@ -3,19 +3,19 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from covey.federated.aggregate import robust
-from covey.federated.strategies.strategy import Ask, Strategy
-from covey.federated.tally import Gathered
+from covey.federated.aggregate.robust import rules
+from covey.federated.strategies.round import Round
+from covey.federated.strategies.strategy import Strategy
 
 
 class _Robust(Strategy):
-    _refuses: ClassVar = {"aggregate": "it has an aggregate of its own"}
+    incompatible: ClassVar = {"aggregate": "it has an aggregate of its own"}
 
     def _aggregate(self) -> Any:
         return self
 
-    def _gather(self, ask: Ask) -> Gathered:
-        return ask.gather(aggregate=self._aggregate())
+    def _prepare(self, round: Round) -> None:
+        round._set(aggregate=self._aggregate())
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class FedMedian(_Robust):
     """
 
     def _aggregate(self) -> Any:
-        return robust.Median()
+        return rules.Median()
 
 
 @dataclass(frozen=True)
@@ -42,24 +42,24 @@ class FedTrimmedAvg(_Robust):
         self._aggregate()  # which checks it
 
     def _aggregate(self) -> Any:
-        return robust.TrimmedMean(self.trim)
+        return rules.TrimmedMean(self.trim)
 
 
-class Krum(robust.Krum, _Robust):
+class Krum(rules.KrumRule, _Robust):
     """An aggregate and a strategy: the one result that is nearest to its neighbours, if `faulty` clients may lie.
 
     Blanchard et al., "Machine Learning with Adversaries: Byzantine Tolerant Gradient Descent", 2017.
     """
 
 
-class MultiKrum(robust.MultiKrum, _Robust):
+class MultiKrum(rules.MultiKrumRule, _Robust):
     """An aggregate and a strategy: the mean of the `keep` results that Krum scores best, or of all but `faulty`.
 
     Blanchard et al., "Machine Learning with Adversaries: Byzantine Tolerant Gradient Descent", 2017.
     """
 
 
-class Bulyan(robust.Bulyan, _Robust):
+class Bulyan(rules.BulyanRule, _Robust):
     """An aggregate and a strategy: Krum's choices, and of those each coordinate's values nearest the median.
 
     El Mhamdi et al., "The Hidden Vulnerability of Distributed Learning in Byzantium", 2018.

@@ -1,70 +1,82 @@
-"""The loop that every strategy shares: train, evaluate, log, keep the best model, stop early."""
+"""`Strategy`, with its hooks and the loop that calls them: train, evaluate, log, keep the best model, stop early."""
 
 import logging
 import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from covey.core import checks, values
-from covey.core.arrays import Arrays
 from covey.core.errors import UsageError, sample
-from covey.core.values import Value
+from covey.core.text import checks
+from covey.core.values import nested
+from covey.core.values.arrays import Arrays
+from covey.core.values.nested import Value
 from covey.federated.aggregate.collect import Collect
 from covey.federated.aggregate.sums import Sum
-from covey.federated.moment import Moment
+from covey.federated.exchange.secure_options import FEWEST
+from covey.federated.journal.commits import RESERVED
+from covey.federated.journal.state import RunState
+from covey.federated.journal.summary import KEPT_ROUND
 from covey.federated.run import Run
-from covey.federated.secure.options import FEWEST
-from covey.federated.state import State
+from covey.federated.strategies.hook_checks import TrainCheck, check_hook_names, checked_metrics
 from covey.federated.strategies.precision import in_float32
-from covey.federated.summary import KEPT_ROUND
-from covey.federated.tally import Gathered
-from covey.federated.task import Call, Task
-from covey.federated.timeline import RESERVED
-from covey.federated.wrapping import Step
+from covey.federated.strategies.round import COHORT_OPTIONS, Round, cohort_size
+from covey.federated.task import Task
 
 logger = logging.getLogger("covey")
 
-_COHORT_OPTIONS = ("clients", "fraction", "min_clients")
 _SHARED_OPTIONS: tuple[str, ...] = ("deadline", "secure", "over_selection")  # with evaluation
 
 
-@dataclass(frozen=True)
-class Ask:
-    """A round's call, with the options that the user has given for it."""
-
-    run: Run
-    call: Call
-    options: Mapping[str, Any]
-
-    def gather(self, *steps: Step, **own: Any) -> Gathered:
-        return self.run.gather(replace(self.call, steps=steps), **{**self.options, **own})
-
-
-def cohort_size(run: Run, options: Mapping[str, Any]) -> int:
-    return len(run._gatherer.draw(Moment(0, 0, 0, 0), *(options.get(name) for name in _COHORT_OPTIONS)).members)
-
-
 class Strategy:
-    """A training algorithm. Each kind says what it remembers, and how one round changes the model."""
+    """A training algorithm. `fit` is its loop, and a subclass overrides the hooks that the loop calls.
 
-    _refuses: ClassVar[Mapping[str, str]] = {}  # options of `fit`, each with the reason
+    As they stand, the hooks are FedAvg. What must outlast a round goes in `state`, which is committed and resumed,
+    and not in attributes of the strategy.
 
-    def _memory(self, model: Arrays) -> dict[str, Value]:
+    Attributes:
+        incompatible: The options that `fit` refuses for this strategy, each with the reason. A subclass adds to them.
+
+    Example:
+        class HalfSteps(Strategy):
+            def train(self, round, state):
+                trained = round.gather()
+                update = get_update(state.model, trained.value)
+                state.model = apply_update(state.model, update / 2, trained.value)
+                return trained.metrics
+    """
+
+    incompatible: ClassVar[Mapping[str, str]] = {}
+
+    def initial_state(self, model: Arrays) -> dict[str, Value]:
+        """Return the first value of each attribute that the strategy keeps in `state`, beside `state.model`.
+
+        Args:
+            model: Where training starts.
+        """
         return {}
 
-    def _gather(self, ask: Ask) -> Gathered:
-        return ask.gather()
+    def train(self, round: Round, state: RunState) -> Mapping[str, Any]:
+        """Play one round: set `state.model` to the new model, and return the metrics to log.
 
-    def _train(self, ask: Ask, state: State) -> Mapping[str, Any]:
-        """Change the state, and return the round's metrics."""
-        trained = self._gather(ask)
+        To add to a parent's round, call `round.use(...)` and return `super().train(round, state)`.
+
+        Args:
+            round: The call to the training task.
+            state: Has `model`, with float32 in place of 16-bit floats, and what `initial_state` has named.
+        """
+        trained = round.gather()
         state.model = trained.value
         return trained.metrics
 
-    def _evaluate(self, ask: Ask) -> Mapping[str, Any]:
-        return ask.gather().metrics
+    def evaluate(self, round: Round) -> Mapping[str, Any]:
+        """Return the new model's scores, if `fit` was given `evaluate=`.
+
+        Args:
+            round: The call to that task.
+        """
+        return round.gather().metrics
 
     def fit(
         self,
@@ -108,7 +120,7 @@ class Strategy:
             options["clients"] = list(options["clients"])
         evaluation = {name: options[name] for name in _SHARED_OPTIONS if name in options}
         if evaluate_clients is None:
-            evaluation |= {name: options[name] for name in _COHORT_OPTIONS if name in options}
+            evaluation |= {name: options[name] for name in COHORT_OPTIONS if name in options}
         else:
             evaluation["clients"] = (
                 list(evaluate_clients) if isinstance(evaluate_clients, Iterator) else evaluate_clients
@@ -118,38 +130,74 @@ class Strategy:
         if evaluate and cohort_size(run, evaluation) < FEWEST and options.get("secure"):
             raise UsageError(f"evaluation is secure when training is, so it needs at least {FEWEST} clients")
 
-        memory = self._memory(values.plain(model)) | ({"best": None} if goal.metric else {})
-        state = run.state(model=model, remainder={}, **memory)
-        del model, memory  # they may be large, and the state has its own copies
+        protection = {name: options[name] for name in ("privacy", "secure") if options.get(name)}
+        with run._requiring(protection):
+            initial = self.initial_state(nested.plain(model))
+        taken = sorted(initial.keys() & {"model", "remainder", "best"})
+        if taken:
+            raise UsageError(f"fit() uses state.{taken[0]} itself; give yours another name in initial_state()")
+        initial = initial | ({"best": None} if goal.metric else {})
+        state = run.state(model=model, remainder={}, **initial)
+        check = None
+        if type(self).train is not Strategy.train:  # which only takes what the clients' checked results add up to
+            check = TrainCheck(self, nested.plain(model), _is_built_in(type(self)))
+        barred = self._refusals(only_built_in=True)
+        del model, initial  # they may be large, and the state has its own copies
         for round in run.rounds(rounds):
-            call = task.bind(state.model, **(args(round) if callable(args) else args or {}))
-            ask = Ask(run, replace(call, widens=True), {"like": state.model, **options})
-            with in_float32(state):
-                trained = self._train(ask, state)
-            del call, ask
+            given = args(round) if callable(args) else args or {}
+            training = Round(run, round, task, state.model, given, {"like": state.model, **options}, widens=True)
+            training._barred = barred
+            self._prepare(training)
+            with run._requiring(protection), in_float32(state):
+                trained = self._checked_train(training, state, check)
+            del given, training
             metrics = {f"train_{name}" if name in RESERVED else name: mean for name, mean in trained.items()}
             if evaluate:
-                scores = self._evaluate(Ask(run, evaluate.bind(state.model), evaluation))
+                with run._requiring(protection):
+                    scores = self.evaluate(Round(run, round, evaluate, state.model, {}, evaluation))
+                scores = checked_metrics(self, "evaluate", scores)
                 metrics |= {f"eval_{name}": score for name, score in scores.items()}
             run.log(**metrics)
             stops = on_round and on_round(round, state.model, metrics)
-            gives_up = goal.metric and goal.is_out_of_reach(state, round, run._timeline.metrics)
+            gives_up = goal.metric and goal.is_out_of_reach(state, round, run._commits.metrics)
             if goal.metric and state.best:
                 run.log(**{KEPT_ROUND: state.best["round"]})
+            if check and (stops or gives_up or round == rounds):
+                check.check_last_round(state)
             if stops or gives_up:
                 break
         return goal.best_model(state)
 
+    def _prepare(self, round: Round) -> None:
+        """Put a built-in strategy's transform or aggregate on the round, where no override of `train` can drop it."""
+
+    def _checked_train(self, round: Round, state: RunState, check: TrainCheck | None) -> Mapping[str, Any]:
+        before = state.model
+        metrics = checked_metrics(self, "train", self.train(round, state))
+        if check:
+            check.check_round(before, state.model, metrics, round._has_results)
+        return metrics
+
+    def _refusals(self, *, only_built_in: bool = False) -> dict[str, str]:
+        """The message for each option that is `incompatible` with this class or with any of its bases."""
+        kinds = [kind for kind in reversed(type(self).__mro__) if not only_built_in or _is_built_in(kind)]
+        reasons = {name: reason for kind in kinds for name, reason in vars(kind).get("incompatible", {}).items()}
+        if not only_built_in:
+            reasons |= self.incompatible
+        return {name: f"{type(self).__name__} cannot go with {name}=: {reason}" for name, reason in reasons.items()}
+
     def _check(self, task: object, evaluate: object, options: Mapping[str, Any]) -> None:
+        check_hook_names(self)
         for function in (task, evaluate or task):
             if not isinstance(function, Task):
                 raise UsageError(f"fit() takes a task itself, marked with @app.task, not a {type(function).__name__}")
         known = list(Run.gather.__kwdefaults__ or ())
-        if unknown := sorted(options.keys() - known):
+        unknown = sorted(options.keys() - known)
+        if unknown:
             raise UsageError(f"fit() has no option {unknown[0]!r}; those that it passes on are: {sample(known, 20)}")
-        for name, reason in self._refuses.items():
+        for name, refusal in self._refusals().items():
             if options.get(name):
-                raise UsageError(f"{type(self).__name__} cannot go with {name}=: {reason}")
+                raise UsageError(refusal)
         if isinstance(options.get("aggregate"), Sum | Collect):
             raise UsageError("fit() needs an aggregate that gives a model, which Sum() and Collect() do not")
         if evaluate and options.get("privacy"):
@@ -159,8 +207,14 @@ class Strategy:
             )
 
 
+def _is_built_in(kind: type) -> bool:
+    return kind.__module__.startswith("covey.")
+
+
 @dataclass(frozen=True)
 class _Goal:
+    """The metric by which `fit` keeps the best model and stops early, if it has one."""
+
     minimize: str | None
     maximize: str | None
     patience: int | None
@@ -175,21 +229,22 @@ class _Goal:
     def metric(self) -> str | None:
         return self.minimize or self.maximize
 
-    def is_out_of_reach(self, state: State, round: int, logged: Mapping[str, Any]) -> bool:
+    def is_out_of_reach(self, state: RunState, round: int, logged: Mapping[str, Any]) -> bool:
         """Keep this round's model if it is the best. A round without the metric neither wins nor stops the run."""
-        if not isinstance(score := logged.get(self.metric or ""), numbers.Real):
+        score = logged.get(self.metric or "")
+        if not isinstance(score, numbers.Real):
             if round == 1:
                 logger.warning("round 1 has logged no number as %r, only: %s", self.metric, sample(list(logged)))
             return False
         loss = float(score) if self.minimize else -float(score)
         if loss < (state.best["loss"] if state.best else math.inf):
-            state.best = {"loss": loss, "round": round, "model": values.copy(state.model)}
+            state.best = {"loss": loss, "round": round, "model": nested.copy(state.model)}
         if self.patience and round - (state.best["round"] if state.best else 0) >= self.patience:
             logger.warning("%s has not improved in %d rounds, so training stops", self.metric, self.patience)
             return True
         return False
 
-    def best_model(self, state: State) -> Arrays:
+    def best_model(self, state: RunState) -> Arrays:
         if self.metric and not state.best:
             logger.warning("no round has logged a finite %r, so the last model is kept", self.metric)
         model: Arrays = state.best["model"] if self.metric and state.best else state.model

@@ -1,6 +1,8 @@
-"""Weights in and out of a framework's model.
+"""Copying weights out of a framework's model, and into it: `get_weights` and `set_weights`, which are in this file.
 
-No framework is imported here: whoever holds its model has imported it already.
+Each framework has a module that shows its models as a `ModelView`; start with `view.py` to add one. `roles.py`
+remembers which arrays are frozen or buffers. No framework is imported here: whoever holds its model has imported it
+already.
 """
 
 from collections.abc import Mapping
@@ -8,10 +10,10 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from covey.core.arrays import Arrays, as_array, dtype_name
 from covey.core.errors import UsageError, sample
+from covey.core.values.arrays import Arrays, as_array, dtype_name
 from covey.federated.weights import estimators, keras_layers, pytrees, roles, tf_modules, torch_modules
-from covey.federated.weights.view import View
+from covey.federated.weights.view import ModelView
 
 Model = TypeVar("Model")
 
@@ -53,9 +55,10 @@ def set_weights(model: Model, arrays: Mapping[str, Any]) -> Model:
     return cast(Model, view.write(given))
 
 
-def _view(model: object) -> View:
+def _view(model: object) -> ModelView:
     for framework in _FRAMEWORKS:
-        if view := framework(model):
+        view = framework(model)
+        if view:
             return view
     raise UsageError(
         f"cannot find the weights of a {type(model).__name__}; give a torch module, a fastai Learner, a Keras layer, "
@@ -71,6 +74,7 @@ def _numeric(arrays: object) -> Arrays:
         array = np.asarray(thing) if isinstance(thing, int | float) else as_array(thing)
         if array is not None and dtype_name(array.dtype):
             given[str(name)] = array
-    if others := [repr(name) for name in arrays if str(name) not in given]:
+    others = [repr(name) for name in arrays if str(name) not in given]
+    if others:
         raise UsageError(f"set_weights takes a flat dict of numeric arrays, and these are not: {sample(others)}")
     return given

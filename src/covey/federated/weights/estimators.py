@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from covey.core.arrays import Arrays
 from covey.core.errors import UsageError, sample
-from covey.federated.weights.view import View, Weight
+from covey.core.values.arrays import Arrays
+from covey.federated.weights.view import ModelView, Weight
 
 _LINEAR = ("coef_", "intercept_")
 _LAYERED = ("coefs_", "intercepts_")
 
 
-def view(model: Any) -> View | None:
+def view(model: Any) -> ModelView | None:
+    """The view of a scikit-learn estimator, or None for anything else. One that cannot be averaged is refused."""
     base = sys.modules.get("sklearn.base")
     if not (base and isinstance(model, base.BaseEstimator)):
         return None
@@ -40,7 +41,7 @@ def _descends(model: object, module: str) -> bool:
     return any(kind.__module__.startswith(module) for kind in type(model).__mro__)
 
 
-def _linear(model: Any, is_fitted: bool) -> View:
+def _linear(model: Any, is_fitted: bool) -> ModelView:
     def write(arrays: Arrays) -> object:
         for name, array in arrays.items():
             setattr(model, name, np.array(array, np.asarray(getattr(model, name)).dtype, order="C")[()])
@@ -48,7 +49,7 @@ def _linear(model: Any, is_fitted: bool) -> View:
 
     weights = {name: Weight(np.asarray(getattr(model, name)), True) for name in _LINEAR if is_fitted}
     remedy = "fit it first, or give it some with set_weights"
-    return View(type(model).__name__, weights, write, remedy, lambda arrays: _start(model, arrays))
+    return ModelView(type(model).__name__, weights, write, remedy, lambda arrays: _start(model, arrays))
 
 
 def _start(model: Any, arrays: Arrays) -> object:
@@ -79,7 +80,7 @@ def _start(model: Any, arrays: Arrays) -> object:
     return model
 
 
-def _layered(model: Any) -> View:
+def _layered(model: Any) -> ModelView:
     def write(arrays: Arrays) -> object:
         for name, array in arrays.items():
             weights[name].tensor[...] = array
@@ -91,4 +92,4 @@ def _layered(model: Any) -> View:
         for layer, array in enumerate(getattr(model, name, ()))
     }
     remedy = "it makes its layers when first fitted, so call partial_fit on one row, with classes= for a classifier"
-    return View(type(model).__name__, weights, write, remedy)
+    return ModelView(type(model).__name__, weights, write, remedy)

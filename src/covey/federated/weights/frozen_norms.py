@@ -22,8 +22,9 @@ def holding_statistics(names: Collection[str]) -> Iterator[None]:
 
 
 def hold(module: Any, keys: dict[str, str]) -> None:
-    """`keys` gives the key in the module's `state_dict` for each array's name."""
-    if not (holding := _holding.get()):
+    """Put the layers that `holding_statistics` has named in eval mode. `keys` maps names to `state_dict` keys."""
+    holding = _holding.get()
+    if not holding:
         return
     names, undo = holding
     held = {keys[name] for name in names if name in keys}

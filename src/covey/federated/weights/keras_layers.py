@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from covey.core.arrays import Arrays, dtype_named
-from covey.federated.weights.view import View, Weight
+from covey.core.values.arrays import Arrays, dtype_named
+from covey.federated.weights.view import ModelView, Weight
 
 
-def view(model: Any) -> View | None:
+def view(model: Any) -> ModelView | None:
+    """The view of a Keras layer or model, or None for anything else."""
     if not is_layer(model):
         return None
     weights = weights_of(model)
-    return View(
+    return ModelView(
         type(model).__name__,
         weights,
         lambda arrays: assign(model, weights, arrays),
@@ -25,11 +26,12 @@ def view(model: Any) -> View | None:
 
 
 def is_layer(thing: object) -> bool:
+    """Whether this is a Keras layer or model."""
     return isinstance(thing, getattr(sys.modules.get("keras"), "Layer", ()))
 
 
 def weights_of(layer: Any) -> dict[str, Weight]:
-    """In the order of `layer.weights`, which holds no state of seed generators, metrics or the optimiser."""
+    """A layer's weights by name, in the order of `layer.weights`: no state of seeds, metrics or the optimiser."""
     names: dict[int, str] = {}
     for name, variable in _named(layer):
         names.setdefault(id(variable), name)
@@ -43,7 +45,7 @@ def weights_of(layer: Any) -> dict[str, Weight]:
 
 
 def assign(model: object, weights: dict[str, Weight], arrays: Arrays) -> object:
-    """For the variables of Keras and of TensorFlow. Both may keep the memory that they are given, so it is a copy."""
+    """Write arrays to variables of Keras or TensorFlow. Both may keep the memory that they get, so it is a copy."""
     for name, array in arrays.items():
         variable = weights[name].tensor
         variable.assign(np.array(array, dtype_named(getattr(variable.dtype, "name", variable.dtype))))
@@ -51,13 +53,15 @@ def assign(model: object, weights: dict[str, Weight], arrays: Arrays) -> object:
 
 
 def _named(layer: Any) -> Iterator[tuple[str, Any]]:
-    """Keras's own names count every layer that the process has made, so these count within the parent alone."""
+    """Name each variable, numbering within its parent. Keras's own names count every layer in the process."""
     counts: Counter[str] = Counter()
     taken: set[str] = set()
 
     def numbered(stem: str) -> str:
-        while (name := f"{stem}_{counts[stem]}" if counts[stem] else stem) in taken:
+        name = f"{stem}_{counts[stem]}" if counts[stem] else stem
+        while name in taken:
             counts[stem] += 1
+            name = f"{stem}_{counts[stem]}"
         taken.add(name)
         return name
 

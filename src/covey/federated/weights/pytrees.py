@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from covey.core.arrays import Array, Arrays
 from covey.core.errors import UsageError
-from covey.federated.differences import is_learned
-from covey.federated.weights.view import View, Weight
+from covey.core.values.arrays import Array, Arrays
+from covey.federated.aggregate.differences import is_learned
+from covey.federated.weights.view import ModelView, Weight
 
 
-def view(tree: Any) -> View | None:
-    if not (jax := sys.modules.get("jax")):
+def view(tree: Any) -> ModelView | None:
+    """The view of a pytree, or None if JAX is not imported or takes this for one leaf."""
+    jax = sys.modules.get("jax")
+    if not jax:
         return None
     pairs, structure = jax.tree_util.tree_flatten_with_path(tree)
     if pairs and not pairs[0][0]:  # a lone leaf, as is any object that JAX does not know
@@ -34,7 +36,7 @@ def view(tree: Any) -> View | None:
             leaves[places[name]] = _like(jax, leaves[places[name]], array)
         return structure.unflatten(leaves)
 
-    return View(type(tree).__name__, weights, write, "give a pytree that holds arrays")
+    return ModelView(type(tree).__name__, weights, write, "give a pytree that holds arrays")
 
 
 def _is_key(jax: Any, leaf: Any) -> bool:

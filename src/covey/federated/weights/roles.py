@@ -1,8 +1,8 @@
 """Which of a model's arrays are trained, as the server's calls of `get_weights` have shown.
 
 A model is a plain dict that is copied, cast and restored, so it cannot carry this itself. The process remembers the
-models that it has seen, and knows one again by its very arrays, or else by their names and shapes. What tasks call
-counts for nothing, since their data could decide it.
+models that it has seen, and knows one again by its very arrays, or else by their names and shapes. Calls inside tasks
+are ignored, since their data could decide them.
 """
 
 import weakref
@@ -13,8 +13,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from covey.core.arrays import Arrays
-from covey.core.values import Value, Where, leaves
+from covey.core.values.arrays import Arrays
+from covey.core.values.nested import Value, Where, leaves
 
 
 class ArrayRole(Enum):

@@ -5,15 +5,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from covey.federated.weights import keras_layers
-from covey.federated.weights.view import View, Weight
+from covey.federated.weights.view import ModelView, Weight
 
 
-def view(model: Any) -> View | None:
+def view(model: Any) -> ModelView | None:
+    """The view of a `tf.Module`, or None for anything else."""
     tf = sys.modules.get("tensorflow")
     if not (tf and isinstance(model, tf.Module)):
         return None
     weights = dict(_walk(tf, model, (), {}))
-    return View(
+    return ModelView(
         type(model).__name__,
         weights,
         lambda arrays: keras_layers.assign(model, weights, arrays),

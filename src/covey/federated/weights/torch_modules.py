@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from covey.core.arrays import Array, Arrays
 from covey.core.errors import UsageError
+from covey.core.values.arrays import Array, Arrays
 from covey.federated.weights import frozen_norms
-from covey.federated.weights.view import View, Weight
+from covey.federated.weights.view import ModelView, Weight
 
 # Each wrapper's package and class, and the attribute that holds what it wraps.
 _WRAPPERS = {
@@ -23,12 +23,16 @@ _WRAPPERS = {
 }
 
 
-def view(model: Any) -> View | None:
-    if not (torch := sys.modules.get("torch")):
+def view(model: Any) -> ModelView | None:
+    """The view of a torch module, inside any wrappers, or None for anything else."""
+    torch = sys.modules.get("torch")
+    if not torch:
         return None
     module = model
-    while attribute := _wrapped(module):
+    attribute = _wrapped(module)
+    while attribute:
         module = getattr(module, attribute)
+        attribute = _wrapped(module)
     if not isinstance(module, torch.nn.Module):
         return None
 
@@ -59,7 +63,7 @@ def view(model: Any) -> View | None:
         name: Weight(state[key], state[key].requires_grad, isinstance(state[key], torch.nn.Parameter))
         for name, key in keys.items()
     }
-    return View(type(module).__name__, weights, write, "keep its layers in attributes or an nn.ModuleList")
+    return ModelView(type(module).__name__, weights, write, "keep its layers in attributes or an nn.ModuleList")
 
 
 def _wrapped(thing: object) -> str | None:

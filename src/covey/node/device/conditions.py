@@ -26,25 +26,30 @@ _TIME = r"(\d{1,2})(?:[:.h]?(\d\d))?(am|pm)?"
 
 
 class Hours(NamedTuple):
-    """Minutes of the local day. They may run over midnight."""
+    """A span of the local day, in minutes since midnight. It may run over midnight."""
 
     start: int
     end: int
 
     @classmethod
     def read(cls, text: str) -> "Hours":
-        if match := re.fullmatch(rf"{_TIME}(?:-|\u2013|to|\.\.){_TIME}", "".join(text.lower().split())):
+        """Parse a value of `--hours`, such as 22:00-06:00 or 10pm-6am."""
+        match = re.fullmatch(rf"{_TIME}(?:-|\u2013|to|\.\.){_TIME}", "".join(text.lower().split()))
+        if match:
             start, end = _minute(*match.groups()[:3]), _minute(*match.groups()[3:])
             if start is not None and end is not None and start != end and bool(match[3]) == bool(match[6]):
                 return cls(start % 1440, end)
         raise UsageError(f"--hours takes two different times of day, such as 22:00-06:00, not {text!r}")
 
     def include(self, minute: int) -> bool:
+        """Whether this minute of the day is in the span."""
         return self.start <= minute < self.end if self.start < self.end else not self.end <= minute < self.start
 
 
 @dataclass
 class Conditions:
+    """The owner's conditions on hours, disk, battery, network and idleness."""
+
     folder: Path
     required: Collection[Requirement] = ()
     min_battery: int = 0
@@ -71,7 +76,8 @@ class Conditions:
                 if battery.percent < self.min_battery:
                     return "min-battery"
         if Requirement.UNMETERED in self.required:
-            if (metered := _property(_NETWORK, "Metered")) is None:
+            metered = _property(_NETWORK, "Metered")
+            if metered is None:
                 return "unmetered, which only NetworkManager can tell"
             if metered in _METERED:
                 return Requirement.UNMETERED
@@ -87,11 +93,16 @@ class _Load:
         self._sampled, self._seconds, self._high = 0.0, 0.0, 0
 
     def is_high(self) -> bool:
-        """One busy second in the midst of work is forgiven: a process that is ending counts as nobody's."""
-        if is_fresh := time.monotonic() - self._sampled > 10 * _SAMPLE_SECONDS:
+        """Whether others keep the processors busy.
+
+        One busy second in the midst of work is forgiven: a process that is ending counts as nobody's.
+        """
+        is_fresh = time.monotonic() - self._sampled > 10 * _SAMPLE_SECONDS
+        if is_fresh:
             self._sampled, self._seconds = time.monotonic(), _others_seconds()
             time.sleep(_SAMPLE_SECONDS / 2)
-        if (passed := time.monotonic() - self._sampled) >= _SAMPLE_SECONDS or is_fresh:
+        passed = time.monotonic() - self._sampled
+        if passed >= _SAMPLE_SECONDS or is_fresh:
             before, self._sampled, self._seconds = self._seconds, time.monotonic(), _others_seconds()
             is_busy = (self._seconds - before) / passed > _BUSY_SHARE * (psutil.cpu_count() or 1)
             self._high = self._high + 1 + is_fresh if is_busy else 0

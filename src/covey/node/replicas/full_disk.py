@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from covey.core import files
+from covey.core.storage import files
 
 T = TypeVar("T")
 
@@ -14,7 +14,7 @@ _RETRY_SECONDS = 1.0
 
 
 def when_there_is_room(step: Callable[[], T], give_up: threading.Event, say: Callable[[str], object]) -> T:
-    """Take a step that can be repeated, and again for as long as it finds the disk full."""
+    """Call `step`, and again while it finds the disk full, for up to ten minutes. It must be safe to repeat."""
     deadline, wait = time.monotonic() + _PATIENCE_SECONDS, _RETRY_SECONDS
     while True:
         try:

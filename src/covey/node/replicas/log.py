@@ -2,21 +2,23 @@
 
 import codecs
 import fcntl
-import json
 import os
-import re
 import select
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from covey.core.errors import CoveyError
-from covey.core.logfile import gap_mark
-from covey.protocol.replicas import LogPiece
+from covey.core.process.variables import inherited_secrets
+from covey.core.secrets.redaction import Redactor
+from covey.core.storage.logfile import gap_mark
+from covey.protocol.masked_specs import secrets_of_spec
+from covey.protocol.rank_output import without_records
+from covey.protocol.replicas import LaunchOrder, LogPiece
 from covey.protocol.states import MAX_LOG_BYTES, MAX_LOG_CHARACTERS
 
 _TAIL_CHARACTERS = 32 << 10
@@ -24,41 +26,11 @@ _PIPE_BYTES = 1 << 20
 _HELD_BYTES = 4 << 20
 _BATCH_SECONDS = 0.05
 _HALF_LINE_SECONDS = 0.5
-_SHORTEST_LINE = 8  # of a secret, to be hidden when it comes alone
 
 
-class Redactor:
-    """Hides secrets in text that arrives in pieces, wherever the cuts fall."""
-
-    def __init__(self, secrets: Iterable[str]) -> None:
-        spellings = {one for secret in secrets for one in (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1])}
-        lines = {line.strip() for secret in spellings for line in secret.splitlines()}
-        self._hidden = sorted(
-            {*filter(str.strip, spellings), *(line for line in lines if len(line) >= _SHORTEST_LINE)},
-            key=len,
-            reverse=True,
-        )
-        self._pattern = re.compile("|".join(map(re.escape, self._hidden)) or "(?!)")
-        self._held = ""
-
-    def whole(self, text: str) -> str:
-        return self._pattern.sub("***", text)
-
-    def piece(self, text: str, *, last: bool = False) -> str:
-        """Holds back an end that may be the beginning of a secret."""
-        text = self._held + text
-        cut = len(text) if last else min((self._beginning(text, secret) for secret in self._hidden), default=len(text))
-        cut = next((match.start() for match in self._pattern.finditer(text) if match.start() < cut < match.end()), cut)
-        self._held = text[cut:]
-        return self.whole(text[:cut])
-
-    @staticmethod
-    def _beginning(text: str, secret: str) -> int:
-        at = max(len(text) - len(secret), -1)
-        while (at := text.find(secret[0], at + 1)) >= 0:
-            if secret.startswith(text[at:]):
-                return at
-        return len(text)
+def secrets_of_replica(order: LaunchOrder) -> set[str]:
+    """The job's secrets, and those among the variables that it inherits from the node."""
+    return {*order.secrets.values(), *secrets_of_spec(order.spec), *inherited_secrets()}
 
 
 class Backlog:
@@ -75,10 +47,12 @@ class Backlog:
 
     @property
     def size(self) -> int:
+        """The number of bytes that have been added, sent or not."""
         with self._lock:
             return self._filed + len(self._held)
 
     def add(self, data: bytes, *, last: bool = False) -> None:
+        """Append text, or drop it if there is no room. The `last` is never dropped."""
         with self._lock:
             self._move_to_file()
             if len(self._held) > _HELD_BYTES and not last:
@@ -89,7 +63,7 @@ class Backlog:
             self._move_to_file()
 
     def read(self, start: int, most: int) -> bytes:
-        """All before `start` has been sent."""
+        """Up to `most` bytes from `start`. All before that has been sent, and may be freed."""
         with self._lock:
             if start > self._filed:
                 del self._held[: start - self._filed]
@@ -113,7 +87,10 @@ class Backlog:
 
 
 class LogStream:
-    """The text waits in a file, so that a coordinator that is slow or down never holds the program up."""
+    """A pipe that a program writes to at `inlet`, and the threads that redact its text and send it on.
+
+    The text waits in a file, so that a coordinator that is slow or down never holds the program up.
+    """
 
     def __init__(self, folder: Path, redactor: Redactor, offset: int, send: Callable[[LogPiece], object]) -> None:
         self._tail, self._taking = "", threading.Lock()
@@ -131,12 +108,13 @@ class LogStream:
             thread.start()
 
     def say(self, line: str) -> None:
+        """Add a line of Covey's own to the log."""
         os.write(self.inlet, f"covey: {line}\n".encode(errors="replace"))
 
     def tail(self) -> str:
         """The end of all that has been written so far."""
         self._take()
-        return self._tail
+        return without_records(self._tail, keeps_hidden=True)
 
     def close(self) -> None:
         """Wait until it has all been sent, or cannot be."""

@@ -1,1 +1,5 @@
-"""From a recipe to an image or a virtual environment."""
+"""Building a runtime's image or virtual environment from its recipe.
+
+Start with `build.py`. `lock.py` pins the packages, `contents.py` lays out an image's files, and `builders.py` calls
+podman, Docker or buildah.
+"""

@@ -1,32 +1,29 @@
 """An image's files, laid out on this machine. The build itself then needs no network, and sees no index's password."""
 
-import hashlib
 import json
 import os
 import re
-import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import covey
-from covey.charts.page import ASSETS
-from covey.runtimes import uv
 from covey.runtimes.building import lock as locking
-from covey.runtimes.building.papers import BILL, bill_of_materials
-from covey.runtimes.housing import IMAGE_ROOT, IMAGE_USER
-from covey.runtimes.launcher import Launcher
+from covey.runtimes.building.metadata import BILL, bill_of_materials
+from covey.runtimes.execution import own_copy, uv
+from covey.runtimes.execution.command_runner import CommandRunner
+from covey.runtimes.execution.environment import NOT_COMPILED
+from covey.runtimes.execution.execution_environment import IMAGE_USER
+from covey.runtimes.execution.own_copy import IMAGE_ROOT, IMAGE_SOURCE
 
-_PACKAGE = Path(covey.__file__).parent
 _SHEBANG = re.compile(rb"\A#!(/bin/sh\n'{3}exec' .*\n' '{3}|.*python.*)\n")  # the first is for a long path
 # Compiled now, as its user may not write there, and would compile the framework at every start.
 _FINISH = """
-import compileall, os, sys, venv
+import compileall, os, re, sys, venv
 os.unlink(__file__)
 found = "%d.%d" % sys.version_info[:2]
 if found != "{python}":
     sys.exit("the base image has Python %s, and the runtime is for {python}" % found)
 venv.create("{root}/venv", symlinks=True)
-compileall.compile_dir("{root}", quiet=2, workers=0)
+compileall.compile_dir("{root}", quiet=2, workers=0, rx=re.compile("{not_compiled}"))
 """
 _CONTAINERFILE = """ARG BASE
 FROM $BASE
@@ -41,31 +38,19 @@ CMD ["python"]
 """
 
 
-def own_files() -> list[Path]:
-    """Covey's code, less what would have every runtime built anew for a change to one."""
-    names = (path.relative_to(_PACKAGE) for path in (*_PACKAGE.rglob("*.py"), *ASSETS.rglob("*.*")))
-    return sorted(name for name in names if not {"templates", "probes"} & {*name.parts})
-
-
-def own_digest() -> str:
-    each = [f"{name} {hashlib.sha256((_PACKAGE / name).read_bytes()).hexdigest()}" for name in own_files()]
-    return hashlib.sha256("\n".join(each).encode()).hexdigest()
-
-
 def lay_out(context: Path, python: str, lock: Sequence[str], labels: Mapping[str, str]) -> None:
+    """Fill `context` with a Containerfile and all that it copies: the packages, Covey, the lock and the bill."""
     root = context / "root"
     packages = root / f"venv/lib/python{python}/site-packages"
     install = ["pip", "install", f"--target={packages}", "--link-mode=copy", *locking.target(python), *uv.EXACTLY]
-    uv.run_on(lock, install, "install", context, Launcher())
+    uv.run_on(lock, install, "install", context, CommandRunner())
     (packages / ".lock").unlink(missing_ok=True)
-    (packages / "covey.pth").write_text(f"{IMAGE_ROOT}/source\n")
+    (packages / "covey.pth").write_text(f"{IMAGE_SOURCE}\n")
     _move_scripts(packages / "bin", root / "venv/bin")
-    for name in own_files():
-        (copy := root / "source/covey" / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(_PACKAGE / name, copy)
+    own_copy.copy_to(root / IMAGE_SOURCE.name)  # for when something other than Covey starts the image
     (root / "lock.txt").write_text("".join(f"{line}\n" for line in lock))
     (root / BILL).write_text(json.dumps(bill_of_materials(labels, lock), indent=1))
-    (root / "finish.py").write_text(_FINISH.format(python=python, root=IMAGE_ROOT))
+    (root / "finish.py").write_text(_FINISH.format(python=python, root=IMAGE_ROOT, not_compiled=NOT_COMPILED))
     for path in (root, *root.rglob("*")):  # whatever our umask
         path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
     (context / "Containerfile").write_text(_CONTAINERFILE.format(root=IMAGE_ROOT, user=IMAGE_USER))

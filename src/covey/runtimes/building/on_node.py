@@ -1,4 +1,4 @@
-"""A build as a custom job: the order goes there as a file, and the build's record comes back among the outputs."""
+"""A build as a custom job: the request goes to the node as a file, and the build's record comes back as an output."""
 
 import os
 import sys
@@ -11,31 +11,35 @@ from pydantic import TypeAdapter
 from covey.core.errors import CoveyError
 from covey.protocol.runtimes import Build
 from covey.protocol.states import MODEL_FOLDER, Check
-from covey.runtimes.building.build import Order, build
-from covey.runtimes.errand import Errand, Runner
+from covey.runtimes.building.build import BuildRequest, build
+from covey.runtimes.runtime_job import Runner, RuntimeJob
 
-_ORDER, _RECORD = "order.json", "build.json"
+_REQUEST, _RECORD = "order.json", "build.json"
 
 
-def build_as_job(order: Order, runner: Runner) -> Build:
-    """Each runtime is a concurrency group, in which a newer build cancels an older one."""
-    recipe, group = order.recipe, f"runtime-{order.recipe.name}"
+def build_as_job(request: BuildRequest, runner: Runner) -> Build:
+    """Have a node do the build. Each runtime is a concurrency group, in which a newer build cancels an older one."""
+    recipe, group = request.recipe, f"runtime-{request.recipe.name}"
     bare = recipe.model_copy(update={"trainer": None, "checks": [Check.SANITY]})  # a node has none of our files
     with tempfile.TemporaryDirectory(prefix="covey-") as scratch:
-        (folder := Path(scratch, "code")).mkdir()
-        (folder / _ORDER).write_bytes(TypeAdapter(Order).dump_json(replace(order, recipe=bare)))
-        (entry := folder / "build.py").write_text(f"from {__name__} import main\n\nmain()\n")
+        folder = Path(scratch, "code")
+        folder.mkdir()
+        (folder / _REQUEST).write_bytes(TypeAdapter(BuildRequest).dump_json(replace(request, recipe=bare)))
+        entry = folder / "build.py"
+        entry.write_text(f"from {__name__} import main\n\nmain()\n")
         scheduling = {"group": group, "cancel_in_progress": True}
-        errand = Errand(f"build {recipe.name}", entry, {"needs_engine": True}, scheduling, is_followed=True)
-        if trouble := runner(errand, Path(scratch, "out")).trouble:
+        runtime_job = RuntimeJob(f"build {recipe.name}", entry, {"needs_engine": True}, scheduling, is_followed=True)
+        trouble = runner(runtime_job, Path(scratch, "out")).trouble
+        if trouble:
             raise CoveyError(trouble)
         built = Build.model_validate_json(Path(scratch, "out", MODEL_FOLDER, _RECORD).read_bytes())
     return built.model_copy(update={"checks": recipe.required})
 
 
 def main() -> None:
+    """The job's program, which runs on the node."""
     try:
-        built = build(TypeAdapter(Order).validate_json(Path(_ORDER).read_bytes()))
+        built = build(TypeAdapter(BuildRequest).validate_json(Path(_REQUEST).read_bytes()))
     except CoveyError as error:
         sys.exit(str(error))
     Path(os.environ["AIP_MODEL_DIR"], _RECORD).write_text(built.model_dump_json())

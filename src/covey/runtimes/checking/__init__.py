@@ -1,1 +1,4 @@
-"""The checks that a build is put through."""
+"""The checks that `covey runtime test` runs on a build.
+
+Start with `suite.py`, which lists them. Each is a function of a `BuildUnderTest`, from `subject.py`.
+"""

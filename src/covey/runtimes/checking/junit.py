@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from covey.core.terminal import printable
-from covey.protocol.runtimes import Result, Runtime, Verdict
+from covey.core.console.terminal import printable
+from covey.protocol.runtimes import CheckResult, CheckVerdict, Runtime
 
-_MARKS = {Verdict.FAILED: "failure", Verdict.SKIPPED: "skipped"}
+_MARKS = {CheckVerdict.FAILED: "failure", CheckVerdict.SKIPPED: "skipped"}
 
 
-def junit(runtime: Runtime, results: Sequence[Result]) -> bytes:
+def junit(runtime: Runtime, results: Sequence[CheckResult]) -> bytes:
+    """One test suite for the runtime, with a test case for each check."""
     failures, skipped = (str(sum(one.verdict is verdict for one in results)) for verdict in _MARKS)
     counts = {"tests": str(len(results)), "failures": failures, "errors": "0", "skipped": skipped}
     root = Element("testsuites")

@@ -1,4 +1,4 @@
-"""pip-audit, on the packages that an artefact really holds. It runs out here, so the artefact need not carry it."""
+"""The security check: pip-audit on the packages that a build holds. It runs outside, so the build need not carry it."""
 
 import json
 import sys
@@ -10,21 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from covey.core.errors import sample
-from covey.runtimes import tools
 from covey.runtimes.catalogue import Allowance
 from covey.runtimes.checking.sanity import installed
-from covey.runtimes.checking.subject import Failure, Pass, Skip, Subject
+from covey.runtimes.checking.subject import BuildUnderTest, CheckFailed, CheckPassed, CheckSkipped
+from covey.runtimes.execution import tools
 
 GOOD_FOR = timedelta(days=7)  # since advisories come out for packages that have not changed
 
 
-def security(subject: Subject) -> Pass:
+def security(subject: BuildUnderTest) -> CheckPassed:
+    """Check that no installed package has an advisory, other than those that the recipe allows."""
     if not find_spec("pip_audit"):
-        raise Skip("pip-audit is missing; run pip install '.[audit]' in Covey's folder")
+        raise CheckSkipped("pip-audit is missing; run pip install '.[audit]' in Covey's folder")
     return judge(_audit(installed(subject), subject.advisories), subject.recipe.allow, datetime.now(UTC))
 
 
-def judge(packages: Sequence[Mapping[str, Any]], allowances: Sequence[Allowance], now: datetime) -> Pass:
+def judge(packages: Sequence[Mapping[str, Any]], allowances: Sequence[Allowance], now: datetime) -> CheckPassed:
+    """Give the verdict on pip-audit's report. A pass expires with the first allowance that it has used."""
     ends: dict[str, datetime] = {}
     for one in sorted(allowances, key=lambda one: one.until):
         ends[one.id.strip().upper()] = datetime.combine(one.until, time.max, UTC)
@@ -40,10 +42,11 @@ def judge(packages: Sequence[Mapping[str, Any]], allowances: Sequence[Allowance]
             lapse = f", allowed only until {end:%F}" if end else ""
             problems.append(f"{package['name']} {package['version']} has {advisory['id']}{fix}{lapse}")
     if problems:
-        raise Failure("; ".join(problems))
-    if passed_over := [package["name"] for package in packages if "skip_reason" in package]:
-        raise Skip(f"pip-audit could not audit {sample(passed_over)}")
-    return Pass(f"{len(packages)} packages audited" + f"; allowed: {sample(allowed)}" * bool(allowed), until)
+        raise CheckFailed("; ".join(problems))
+    passed_over = [package["name"] for package in packages if "skip_reason" in package]
+    if passed_over:
+        raise CheckSkipped(f"pip-audit could not audit {sample(passed_over)}")
+    return CheckPassed(f"{len(packages)} packages audited" + f"; allowed: {sample(allowed)}" * bool(allowed), until)
 
 
 def _audit(versions: Mapping[str, str], service: str | None) -> Any:
@@ -55,6 +58,9 @@ def _audit(versions: Mapping[str, str], service: str | None) -> Any:
         options += ["--format=json", "--output=report.json", "--cache-dir=cache", "--progress-spinner=off"]
         options += [f"--osv-url={service}"] if service else []
         answer = tools.call([sys.executable, "-Pm", "pip_audit", *options], cwd=Path(scratch))
-        if not (report := Path(scratch, "report.json")).exists():  # its status is 1 for a finding too
-            raise Skip(f"the advisory service is unreachable, or gave no report ({answer.cause.partition(':')[0]})")
+        report = Path(scratch, "report.json")
+        if not report.exists():  # its status is 1 for a finding too
+            raise CheckSkipped(
+                f"the advisory service is unreachable, or gave no report ({answer.cause.partition(':')[0]})"
+            )
         return json.loads(report.read_bytes())["dependencies"]

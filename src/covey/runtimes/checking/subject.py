@@ -11,37 +11,41 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from covey.core import places
 from covey.core.errors import CoveyError
-from covey.core.supervisor import describe_exit
+from covey.core.process.supervisor import describe_exit
+from covey.core.storage import places
 from covey.protocol.runtimes import Build, Runtime
-from covey.runtimes import tools
 from covey.runtimes.catalogue import TRAINERS, Recipe
-from covey.runtimes.containers.engine import find
-from covey.runtimes.errand import Runner
-from covey.runtimes.housing import Command, Housing, NoEngine
-from covey.runtimes.launcher import Launcher, Stopped
-from covey.runtimes.registry import RegistryError
+from covey.runtimes.execution import tools
+from covey.runtimes.execution.command_runner import CommandRunner, Stopped
+from covey.runtimes.execution.containers.engine import ContainerRefused, find
+from covey.runtimes.execution.containers.registry import RegistryError
+from covey.runtimes.execution.execution_environment import Command, ExecutionEnvironment, NoEngine
+from covey.runtimes.runtime_job import Runner
 
 PROBES = TRAINERS.parent
 PATIENCE_SECONDS = 900
 
 
-class Failure(Exception):
-    pass
+class CheckFailed(Exception):
+    """A check has found a fault in the build."""
 
 
-class Skip(Exception):
-    pass
+class CheckSkipped(Exception):
+    """A check cannot tell, through no fault of the build's."""
 
 
-class Pass(NamedTuple):
+class CheckPassed(NamedTuple):
+    """What a check that passes has found, and when that expires, if ever."""
+
     detail: str
     until: datetime | None = None
 
 
 @dataclass
-class Subject:
+class BuildUnderTest:
+    """A build, and the ways to run things in it. `here` runs a job on this machine, and `on_nodes` on a cluster."""
+
     recipe: Recipe
     build: Build
     runtime: Runtime
@@ -49,30 +53,39 @@ class Subject:
     on_nodes: Runner | None
     advisories: str | None
 
-    def house(self) -> Housing:
-        if isinstance(self._housing, str):
-            raise Skip(self._housing)
-        return self._housing
+    def execution(self) -> ExecutionEnvironment:
+        """The build's environment on this machine. Raises `CheckSkipped` if its image cannot be had."""
+        if isinstance(self._execution_or_error, Exception):
+            raise self._execution_or_error
+        return self._execution_or_error
 
     @cached_property
-    def _housing(self) -> Housing | str:
+    def _execution_or_error(self) -> ExecutionEnvironment | CheckSkipped | CheckFailed:
         with tools.memory_output() as output:
             try:
                 engine = find() if self.runtime.image else None
-                return Housing.of(self.runtime, engine, places.environments(), Launcher(), output.fileno())
+                return ExecutionEnvironment.of(
+                    self.runtime, engine, places.environments(), CommandRunner(), output.fileno()
+                )
             except (NoEngine, RegistryError) as error:
-                return str(error)
+                return CheckSkipped(str(error))
+            except ContainerRefused as error:
+                return CheckFailed(str(error))
 
     @cached_property
     def inventory(self) -> Any:
-        """As root, since the folders of other users have to be searched."""
+        """What is installed or left in the build.
+
+        It is listed as root, since other users' folders have to be searched.
+        """
         return self.probe("inventory", "/" if self.runtime.image else "", user="0:0")
 
     @contextmanager
-    def kit(self) -> Iterator[Path]:
+    def probe_folder(self) -> Iterator[Path]:
         """A folder with all the probes, and this framework's trainer."""
         with tempfile.TemporaryDirectory(prefix="covey-") as scratch:
-            (folder := Path(scratch, "kit")).mkdir()
+            folder = Path(scratch, "probes")
+            folder.mkdir()
             for path in PROBES.glob("*.py"):
                 shutil.copyfile(path, folder / path.name)
             if self.recipe.trainer_file.is_file():
@@ -80,17 +93,17 @@ class Subject:
             yield folder
 
     def probe(self, name: str, *arguments: str, **options: Any) -> Any:
-        """Return what it has found."""
-        housing, launcher = self.house(), Launcher()
-        with self.kit() as folder, tools.memory_output() as output, launcher.limited(PATIENCE_SECONDS):
-            argv = [housing.python, "-B", f"{name}.py", *arguments]
+        """Run one of the scripts in `probes/` inside the build, and return its answer. Raises `CheckFailed`."""
+        execution, runner = self.execution(), CommandRunner()
+        with self.probe_folder() as folder, tools.memory_output() as output, runner.limited(PATIENCE_SECONDS):
+            argv = [execution.python, "-B", f"{name}.py", *arguments]
             try:
-                status = housing.run(Command(argv, folder, writable=[folder], **options), launcher, output.fileno())
-                launcher.check()
+                status = execution.run(Command(argv, folder, writable=[folder], **options), runner, output.fileno())
+                runner.check()
             except Stopped:
-                raise Failure(f"it has not finished in {PATIENCE_SECONDS} s") from None
+                raise CheckFailed(f"it has not finished in {PATIENCE_SECONDS} s") from None
             except CoveyError as error:
-                raise Failure(str(error)) from None
+                raise CheckFailed(str(error)) from None
             if status or not (folder / "found.json").exists():
-                raise Failure(f"it {describe_exit(status)}:\n{tools.last_lines(tools.text_of(output), 8)}")
+                raise CheckFailed(f"it {describe_exit(status)}:\n{tools.last_lines(tools.text_of(output), 8)}")
             return json.loads((folder / "found.json").read_bytes())

@@ -7,14 +7,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from covey.core.terminal import clipped, say
-from covey.protocol.runtimes import Result, Verdict
+from covey.core.console.terminal import clipped, say
+from covey.protocol.runtimes import CheckResult, CheckVerdict
 from covey.protocol.states import Check
 from covey.runtimes.checking import contracts, sanity, security, training
-from covey.runtimes.checking.subject import PROBES, Failure, Pass, Skip, Subject
-from covey.runtimes.ledger import Ledger
+from covey.runtimes.checking.subject import PROBES, BuildUnderTest, CheckFailed, CheckPassed, CheckSkipped
+from covey.runtimes.ledger import RuntimeLedger
 
-_CHECKS: dict[Check, tuple[Callable[[Subject], Pass], list[str]]] = {  # with the probes that each uses
+_CHECKS: dict[Check, tuple[Callable[[BuildUnderTest], CheckPassed], list[str]]] = {  # with the probes that each uses
     Check.SANITY: (sanity.sanity, ["inventory"]),
     Check.UNIT: (training.unit, ["train"]),
     Check.SECURITY: (security.security, ["inventory"]),
@@ -25,36 +25,44 @@ _CHECKS: dict[Check, tuple[Callable[[Subject], Pass], list[str]]] = {  # with th
 }
 
 
-class Finding(NamedTuple):
-    result: Result
+class CheckFinding(NamedTuple):
+    """A check's result, and whether it comes from an earlier run."""
+
+    result: CheckResult
     is_reused: bool
 
 
-def run(subject: Subject, checks: Sequence[Check], book: Ledger, *, again: bool) -> Iterator[Finding]:
-    """Each result is recorded as it comes. A skip is never reused."""
+def run(
+    subject: BuildUnderTest, checks: Sequence[Check], ledger: RuntimeLedger, *, again: bool
+) -> Iterator[CheckFinding]:
+    """Run these checks, or reuse their results unless `again`.
+
+    Each result is recorded as it comes. A skip is never reused.
+    """
     name, digest = subject.runtime.name, subject.runtime.digest
-    history = book.history(name)
+    history = ledger.history(name)
     for check in checks:
         earlier, key = history.result(digest, check, datetime.now(UTC)), _key(subject, check)
-        if earlier and earlier.key == key and earlier.verdict is not Verdict.SKIPPED and not again:
-            yield Finding(earlier, True)
+        if earlier and earlier.key == key and earlier.verdict is not CheckVerdict.SKIPPED and not again:
+            yield CheckFinding(earlier, True)
             continue
         say(f"checking {check}")
         began, until = time.monotonic(), None
         try:
-            verdict, (detail, until) = Verdict.PASSED, _CHECKS[check][0](subject)
-        except (Failure, Skip) as error:
-            verdict, detail = Verdict.FAILED if isinstance(error, Failure) else Verdict.SKIPPED, str(error)
+            verdict, (detail, until) = CheckVerdict.PASSED, _CHECKS[check][0](subject)
+        except (CheckFailed, CheckSkipped) as error:
+            verdict = CheckVerdict.FAILED if isinstance(error, CheckFailed) else CheckVerdict.SKIPPED
+            detail = str(error)
         seconds, detail = round(time.monotonic() - began, 2), clipped(detail, 2000)
-        result = Result(
+        result = CheckResult(
             digest=digest, check=check, key=key, verdict=verdict, detail=detail, seconds=seconds, until=until
         )
-        book.add(name, result)
-        yield Finding(result, False)
+        ledger.add(name, result)
+        yield CheckFinding(result, False)
 
 
-def _key(subject: Subject, check: Check) -> str:
-    """It is the same check as long as its code, its trainer and its allow-list are."""
+def _key(subject: BuildUnderTest, check: Check) -> str:
+    """A hash of a check's code, trainer and allow-list. A result is reused only while that stays the same."""
     function, probes = _CHECKS[check]
     paths = [Path(function.__code__.co_filename), *(PROBES / f"{probe}.py" for probe in probes)]
     paths += [subject.recipe.trainer_file] * bool({"train", "reduce"} & {*probes})

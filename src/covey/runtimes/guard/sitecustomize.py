@@ -1,8 +1,8 @@
 """Keeps a replica from writing over a file that another replica on its node has written.
 
 Python runs this as it starts, in jobs with several replicas, so it uses the standard library alone. Before a file in a
-shared folder is truncated or replaced, the other replica's version is set aside. `node/replicas/overwrites.py` makes
-those versions outputs when the replicas have ended.
+shared folder is truncated or replaced, the other replica's version is set aside. When the replicas have ended,
+`node/replicas/job_files/overwrites.py` makes those versions outputs.
 
 Each path that has been written has a record in the folder of versions: its last writer, and where the others' are.
 """
@@ -106,7 +106,8 @@ class OverwriteGuard:
                     time.sleep(0.002)
                 if _stamp(path) not in (None, self._read.get(path)):
                     kept[other] = _set_aside(path, f"{record_path[: -len('.json')]}-{other}", set_aside)
-            if set_aside and (outdated := kept.pop(self._replica, None)):
+            outdated = kept.pop(self._replica, None) if set_aside else None
+            if outdated:
                 Path(outdated).unlink(missing_ok=True)
             is_joint = not set_aside and (self._replica in kept or record.get("is_joint", False))  # several add to it
             record = {"path": path, "writer": self._replica, "kept": kept, "before": _stamp(path), "time": time.time()}
@@ -125,7 +126,8 @@ def _set_aside(path: str, target: str, move: Callable[[str, str], None]) -> str:
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        move(path, target := str(beside))
+        target = str(beside)
+        move(path, target)
     return target
 
 
@@ -147,11 +149,13 @@ def _stamp(path: str) -> list[int] | None:
 
 def _start() -> None:
     """Install the guard, and run the `sitecustomize` that this one hides."""
-    if settings := os.environ.get("COVEY_SHARED_FOLDERS"):
+    settings = os.environ.get("COVEY_SHARED_FOLDERS")
+    if settings:
         guard = OverwriteGuard(**json.loads(settings))
         sys.addaudithook(guard.hear)
     others = [folder for folder in sys.path if Path(folder) != Path(__file__).parent]
-    if (spec := PathFinder.find_spec(__name__, others)) and spec.loader:
+    spec = PathFinder.find_spec(__name__, others)
+    if spec and spec.loader:
         spec.loader.exec_module(module_from_spec(spec))
 
 

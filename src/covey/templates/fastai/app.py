@@ -8,6 +8,7 @@
 The data is scikit-learn's copy of "Optical Recognition of Handwritten Digits", by E. Alpaydin and C. Kaynak.
 """
 
+import random
 from functools import cache
 
 import fastai.callback.schedule  # noqa: F401 (gives Learner its fit_one_cycle)
@@ -50,11 +51,12 @@ def network() -> nn.Module:
 
 @app.task
 def train(client: Client, model: Arrays, lr: float) -> Result:
-    """Train for one cycle on this client's images. Covey has seeded torch and Python from client.seed."""
+    """Train for one cycle on this client's images, in an order that is the same in a simulation and on a node."""
     x, y = load(client)
     if not len(y):
         return Result(model, weight=0)
     batches = DataLoader(list(zip(x, y, strict=True)), bs=16, shuffle=True)
+    batches.rng = random.Random(client.seed)
     no_validation = DataLoader([], bs=16)  # the server tests the averaged model
     loaders = DataLoaders(batches, no_validation, device=default_device())
     learner = set_weights(Learner(loaders, network(), loss_func=CrossEntropyLossFlat()), model)

@@ -67,13 +67,15 @@ def train(client: Client, adapter: Arrays, lr: float, steps: int) -> Result:
     if not texts:
         return Result(adapter, weight=0)
     net, _ = pretrained()
-    torch.manual_seed(client.seed)  # again, since loading draws numbers in a worker's first task only
     set_weights(net, adapter).train()
     optimizer = torch.optim.AdamW([weight for weight in net.parameters() if weight.requires_grad], lr=lr)
     total = 0.0
     for rows in client.rng.integers(len(texts), size=(steps, 2)):
         optimizer.zero_grad()
-        loss = loss_on([texts[row] for row in rows])
+        # Dropout takes no generator, so it borrows the global one. On a node, that is secret again after the block.
+        with torch.random.fork_rng(range(torch.cuda.device_count())):
+            torch.manual_seed(int(client.rng.integers(2**32)))
+            loss = loss_on([texts[row] for row in rows])
         loss.backward()
         optimizer.step()
         total += loss.item()

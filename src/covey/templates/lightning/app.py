@@ -69,7 +69,7 @@ class Classifier(lightning.LightningModule):
 
 @app.task
 def train(client: Client, model: Arrays, lr: float) -> Result:
-    """Make one pass over this client's images. Covey has seeded torch from client.seed."""
+    """Make one pass over this client's images, in an order that is the same in a simulation and on a node."""
     x, y = load(client)
     if not len(y):
         return Result(model, weight=0)
@@ -82,7 +82,8 @@ def train(client: Client, model: Arrays, lr: float) -> Result:
         enable_model_summary=False,
         enable_progress_bar=False,
     )
-    trainer.fit(net, DataLoader(TensorDataset(x, y), batch_size=16, shuffle=True))
+    order = torch.Generator().manual_seed(client.seed)
+    trainer.fit(net, DataLoader(TensorDataset(x, y), batch_size=16, shuffle=True, generator=order))
     return Result(get_weights(net), weight=len(y), metrics={"loss": trainer.callback_metrics["loss"].item()})
 
 

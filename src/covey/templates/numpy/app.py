@@ -18,7 +18,7 @@ import numpy as np
 
 from covey.federated import App, Arrays, Client, FedAvg, Result, Run, partition
 
-app = App()
+app = App(include=["digits.npz"])  # Data stays on this machine, unless it is included like this.
 
 Examples = tuple[np.ndarray, np.ndarray]
 

@@ -13,7 +13,7 @@ The sample is the diabetes study of B. Efron, T. Hastie, I. Johnstone and R. Tib
 import numpy as np
 import pandas as pd
 
-from covey.federated import App, Client, Result, Run, Tables, describe, histogram, quantiles
+from covey.federated import App, Client, Result, Run, SecureAggregation, Tables, describe, histogram, quantiles
 
 
 def diabetes() -> pd.DataFrame:
@@ -42,6 +42,7 @@ def main(
     missing: list[str] | None = None,  # codes for a missing value: -999, or age:99 for one column
     unchecked: list[str] | None = None,  # columns whose odd values, scales or levels are real
     min_clients: int | None = None,  # to go on without some sites
+    min_cell: int = 5,  # what rests on fewer rows than this is withheld
 ) -> None:
     schema = tables.agree(
         run,
@@ -55,25 +56,31 @@ def main(
         missing=missing,
         unchecked=unchecked,
         min_clients=min_clients,
+        min_cell=min_cell,
     )
     call, names, sites = rows.bind(schema), schema["columns"], schema["sites"]
-    # From three sites on, the server sees only totals. Of two, each could work out the other's part anyway.
-    options = {"clients": sites, "min_clients": len(sites), "secure": schema["secure"]}
+    # The server sees only totals. Every site has to answer, and those without rows do not count.
+    secure = schema["secure"] and SecureAggregation(min_contributors=min_clients or 2)
+    options = {"clients": sites, "min_clients": len(sites), "secure": secure, "min_cell": min_cell}
 
+    # What is withheld comes as NaN.
     summary = describe(run, call, names, **options)
     quartiles = quantiles(run, call, names, q=[0.25, 0.5, 0.75], **options)
 
-    edges = {name: np.unique(own["mean"] + np.nan_to_num(own["std"]) * STEPS) for name, own in summary.items()}
+    edges = {name: np.unique(own["mean"] + own["std"] * STEPS) for name, own in summary.items() if own["std"] >= 0}
     # An open bin at each end counts all other values.
-    counts = histogram(run, call, {name: [-np.inf, *own, np.inf] for name, own in edges.items()}, **options)
+    bins = {name: [-np.inf, *own, np.inf] for name, own in edges.items()}
+    counts = histogram(run, call, bins, **options) if bins else {}
 
     for name in names:
         summary[name] |= dict(zip(["25%", "50%", "75%"], quartiles[name], strict=True))
     report = pd.DataFrame.from_dict(summary, orient="index").drop(columns="variance")
+    report = report.astype({"count": "Int64", "missing": "Int64"})
     report.to_csv(run.out / "summary.csv", index_label="column")
     print(report.to_string(float_format="{:.4g}".format))
-    histograms = {name: {"edges": edges[name], "counts": counts[name]} for name in names}
-    run.log(rows=sum(schema["rows"].values()), secure=options["secure"], summary=summary, histograms=histograms)
+    histograms = {name: {"edges": edges.get(name), "counts": counts.get(name)} for name in names}
+    total = sum(schema["rows"].values())
+    run.log(rows=total if total >= min_cell else None, secure=schema["secure"], summary=summary, histograms=histograms)
 
 
 @app.task

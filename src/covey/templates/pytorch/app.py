@@ -45,7 +45,7 @@ def network() -> nn.Module:
 
 @app.task
 def train(client: Client, model: Arrays, lr: float) -> Result:
-    """Make one pass over this client's images. Covey has seeded torch from client.seed."""
+    """Make one pass over this client's images, in an order that is the same in a simulation and on a node."""
     x, y = load(client)
     if not len(y):
         return Result(model, weight=0)
@@ -54,7 +54,8 @@ def train(client: Client, model: Arrays, lr: float) -> Result:
     weights = dict(net.named_parameters())
     optimizer = torch.optim.SGD(net.parameters(), lr=lr, momentum=0.9)
     total = 0.0
-    for images, labels in DataLoader(TensorDataset(x, y), batch_size=16, shuffle=True):
+    order = torch.Generator().manual_seed(client.seed)
+    for images, labels in DataLoader(TensorDataset(x, y), batch_size=16, shuffle=True, generator=order):
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(net(images.to(device)), labels.to(device))
         loss.backward()

@@ -16,7 +16,18 @@ import numpy as np
 from sklearn.datasets import load_wine
 from sklearn.linear_model import SGDClassifier
 
-from covey.federated import App, Arrays, Client, FedAvg, Result, Run, Tables, get_weights, set_weights
+from covey.federated import (
+    App,
+    Arrays,
+    Client,
+    FedAvg,
+    Result,
+    Run,
+    SecureAggregation,
+    Tables,
+    get_weights,
+    set_weights,
+)
 
 app = App()
 tables = Tables(app, sample=lambda: load_wine(as_frame=True).frame)
@@ -37,6 +48,7 @@ def main(
     missing: list[str] | None = None,  # codes for a missing value: -999, or age:99 for one column
     unchecked: list[str] | None = None,  # columns whose odd values, scales or levels are real
     min_clients: int | None = None,  # to go on without some sites
+    min_cell: int = 5,  # what rests on fewer rows than this is withheld
     rounds: int = 20,
     lr: float = 0.02,
 ) -> Arrays:
@@ -53,6 +65,7 @@ def main(
         missing=missing,
         unchecked=unchecked,
         min_clients=min_clients,
+        min_cell=min_cell,
     )
 
     def test(round: int, model: Arrays, metrics: dict) -> None:
@@ -61,7 +74,10 @@ def main(
     outputs = len(schema["classes"]) if len(schema["classes"]) > 2 else 1  # two classes share one row of weights
     model = {"coef_": np.zeros((outputs, len(schema["columns"]))), "intercept_": np.zeros(outputs)}
     args = {"schema": schema, "lr": lr}
-    return FedAvg().fit(run, train, model, rounds=rounds, args=args, on_round=test, min_clients=min_clients)
+    # The server sees only the mean of the sites' models. Sites without rows do not count.
+    secure = schema["secure"] and SecureAggregation(min_contributors=min_clients or 2)
+    options = {"secure": secure, "min_clients": min_clients}
+    return FedAvg().fit(run, train, model, rounds=rounds, args=args, on_round=test, **options)
 
 
 @app.task

@@ -50,13 +50,14 @@ def network() -> keras.Model:
 
 @app.task
 def train(client: Client, model: Arrays, lr: float) -> Result:
-    """Make one pass over this client's images. Covey has seeded Keras and TensorFlow from client.seed."""
+    """Make one pass over this client's images, in an order that is the same in a simulation and on a node."""
     x, y = load(client)
     if not len(y):
         return Result(model, weight=0)
     net = set_weights(network(), model)  # a new one, so that no client inherits another's optimiser
     net.compile(keras.optimizers.SGD(lr, momentum=0.9), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    history = net.fit(x, y, batch_size=16, verbose=0).history
+    order = client.rng.permutation(len(y))
+    history = net.fit(x[order], y[order], batch_size=16, shuffle=False, verbose=0).history
     return Result(get_weights(net), weight=len(y), metrics={"loss": history["loss"][-1]})
 
 

@@ -42,6 +42,7 @@ def main(
     missing: list[str] | None = None,  # codes for a missing value: -999, or age:99 for one column
     unchecked: list[str] | None = None,  # columns whose odd values, scales or levels are real
     min_clients: int | None = None,  # to go on without some sites
+    min_cell: int = 5,  # what rests on fewer rows than this is withheld
     method: Literal["bagging", "cyclic"] = "bagging",
     rounds: int = 20,
     lr: float = 0.3,
@@ -60,6 +61,7 @@ def main(
         missing=missing,
         unchecked=unchecked,
         min_clients=min_clients,
+        min_cell=min_cell,
     )
     holders = list(schema["rows"])
     state = run.state(model=ensemble.empty(len(schema["columns"]), len(schema["classes"])))
@@ -76,6 +78,11 @@ def main(
         run.log(trees=ensemble.size(state.model), **scores)
     if not ensemble.size(state.model):
         raise RoundFailed("no client has sent a tree that could be used")
+    if not ensemble.has_split(state.model):
+        raise RoundFailed(
+            f"no site could split its rows into leaves of {min_cell} or more, so the model has learned nothing; "
+            "use the sklearn template, which adds up small sites, or a lower --set min_cell"
+        )
     (run.out / "model.json").write_bytes(state.model)
 
 
@@ -83,10 +90,12 @@ def main(
 def train(client: Client, model: bytes, schema: dict, lr: float, depth: int, rows: int) -> Result:
     """Grow one more tree for each class, and send only those."""
     x, y = tables.examples(client, schema, scaled=False)
-    if not len(y):
+    if len(y) < schema["min_cell"]:
         return Result(weight=0)
     # All of a round's sites correct the same errors, so they share the step between them by their rows.
     params = {"eta": lr * schema["rows"][client.name] / rows, "max_depth": depth, "seed": client.seed}
+    # A row weighs 0.5 at most, so no leaf rests on fewer than `min_cell` rows.
+    params["min_child_weight"] = schema["min_cell"] / 2
     booster = xgb.train(params, xgb.DMatrix(x, y), 1, xgb_model=xgb.Booster(model_file=bytearray(model)))
     return Result(bytes(booster[booster.num_boosted_rounds() - 1].save_raw("json")))
 

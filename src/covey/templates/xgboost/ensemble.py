@@ -23,6 +23,11 @@ def size(model: bytes) -> int:
     return len(forest_of(json.loads(model))["trees"])
 
 
+def has_split(model: bytes) -> bool:
+    """Whether any tree has a split. Without one, the model gives every row the same answer."""
+    return any(len(tree["left_children"]) > 1 for tree in forest_of(json.loads(model))["trees"])
+
+
 def extended(model: bytes, results: Mapping[int, Result]) -> tuple[bytes, dict[int, str]]:
     """The model with each client's trees, and the reason for each client whose trees were left out."""
     whole, failures = json.loads(model), {}
@@ -48,7 +53,7 @@ def forest_of(booster: dict) -> dict:
 
 
 def rebuilt(tree: dict, features: int) -> dict:
-    """XGBoost trusts a model's indices, and crashes on bad ones, so only what has been checked is copied."""
+    """Return a checked copy of a client's tree. XGBoost trusts a model's indices, and crashes on bad ones."""
     nodes = len(tree["left_children"])
     fields = {name: np.array(tree[name], np.int32 if name in WHOLE else np.float64) for name in WHOLE + REAL}
     if not all(field.shape == (nodes,) and (abs(field) < 1e30).all() for field in fields.values()):

@@ -1,8 +1,10 @@
 // How an elastic job has fared.
 
-import { count, duration, Facts, html, Note, number, percent, Section, Table, Time } from "../charts/base.js";
+import { count, duration, Facts, html, Note, number, percent, Section, Table, Time, useMemo } from "../charts/base.js";
+import { Curves } from "../charts/curves.js";
 import { Plot } from "../charts/plot.js";
-import { call, jobPath, useLive } from "./api.js";
+import { metricsByStep } from "../charts/series.js";
+import { call, jobPath, moreLines, useLive } from "./api.js";
 import { isLive } from "./parts.js";
 
 const SETBACKS = ["restarted", "straggler", "preempted", "requeued", "left_out", "unreachable", "enlarged"];
@@ -49,7 +51,16 @@ export function Elastic({ job, events }) {
       <${Table} label="Throughput by size" columns=${sizes} rows=${throughput} />
       ${advice.map((line) => html`<${Note}>Advice: ${line}<//>`)}
     <//>
+    <${Logged} job=${job} />
     <${Section} title="Restarts and stragglers">
       <${Table} label="Restarts" columns=${causes} rows=${setbacks.toReversed()} size=${10} empty="None." />
     <//>`;
+}
+
+/** What the script has given to state.log. Each start of its workers may take lines back. */
+function Logged({ job }) {
+  const key = `${job.id} ${job.training.attempts} ${job.state}`;
+  const [logged] = useLive(key, (had) => moreLines(job.id, "metrics.jsonl", had), isLive(job));
+  const curves = useMemo(() => logged && metricsByStep(logged.lines).curves, [logged]);
+  return curves?.size > 0 && html`<${Curves} runs=${[{ name: "", curves }]} along="step" />`;
 }

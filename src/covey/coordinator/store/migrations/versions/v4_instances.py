@@ -1,4 +1,7 @@
-"""Which process is each node or device. From here on an SQLite database also has the table of `core/sqlite.py`."""
+"""Which process is each node or device.
+
+From here on an SQLite database also has the table of `core/storage/sqlite.py`.
+"""
 
 from alembic import op
 from sqlalchemy import Column, String

@@ -1,1 +1,0 @@
-"""Keeping as many pilots on each engine as its jobs need."""

@@ -1,1 +1,0 @@
-"""The `/v1` API, one file for each kind of caller or thing."""

@@ -1,0 +1,34 @@
+"""Acting on a package as soon as it has been imported, without importing it."""
+
+import importlib.machinery
+import sys
+from collections.abc import Callable, Collection, Sequence
+from types import ModuleType
+
+
+class AfterImport:
+    """An entry of `sys.meta_path` that calls `act` with each module of these names, once its code has run."""
+
+    def __init__(self, names: Collection[str], act: Callable[[ModuleType], None]) -> None:
+        self._names = names
+        self._act = act
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        """Have the later finders find the module, and add to what its loader does."""
+        if name not in self._names:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is None or spec.loader is None:
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_and_act(module: ModuleType) -> None:
+            execute(module)
+            if module.__name__ == name:  # a loader may serve other modules too
+                self._act(module)
+
+        spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
+        return spec

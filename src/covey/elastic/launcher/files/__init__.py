@@ -1,0 +1,5 @@
+"""Keeping the files that a script writes the same on all of its nodes, as a shared file system would.
+
+Files are shared before each start of the workers, and at each of their barriers. Start with `sharing.py`, a member's
+part, which keeps an `index.py` of its folders. The leader's part is `planning.py`.
+"""

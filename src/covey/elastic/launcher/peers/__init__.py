@@ -1,0 +1,1 @@
+"""The connections between the launchers of one job. Start with `connection.py`."""

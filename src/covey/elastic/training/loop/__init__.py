@@ -1,0 +1,4 @@
+"""Running a script's loops: counting steps, saving between them, and finding the way back after a restart.
+
+Start with `runner.py`. What a loop yields comes from a `LoopSource`, of which `data/` has several.
+"""

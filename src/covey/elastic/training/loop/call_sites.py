@@ -1,0 +1,167 @@
+"""Telling one call of a State's method from another, by where the script is and what its loops have counted to.
+
+A restart runs the script from its first line. With `for epoch in range(10)` it then passes the loops that were done,
+and with `for epoch in range(state.epoch, 10)` it jumps over them. Counting calls cannot tell the two apart.
+"""
+
+import ast
+import dis
+import inspect
+import linecache
+import re
+import sys
+import traceback
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from functools import cache
+from numbers import Real
+from pathlib import PurePath
+from types import FrameType
+from typing import Any, NamedTuple
+
+from covey.core.console.tracebacks import is_ours
+
+_LEAVE = dis.opmap["POP_TOP"]  # with which `break` drops the iterator
+_PICKS_A_RANK = re.compile(
+    r"(?<!not )\b((get_|local_|global_|ddp_)?rank(\(\))? == 0|is_main\w*|is_master|master_process|is_global_zero)",
+    re.IGNORECASE,
+)
+
+
+class CallSite(NamedTuple):
+    """One call by the script. The first three fields are checksums."""
+
+    lines: int  # of the lines that lead to it
+    counters: int  # of the numbers and names that the enclosing `for` and `while` statements have got to
+    source: int  # of the files that those lines are in
+    is_in_while: bool
+
+
+def call_site() -> CallSite:
+    """Describe the script's call that is in progress."""
+    lines, counters, sources, is_in_while = [], [], [], False
+    for frame, line in _script_frames():
+        file = frame.f_code.co_filename
+        lines.append((frame.f_code.co_qualname, line))
+        sources.append(_parsed(file)[1])
+        for node in _around(file, line):
+            # While its header runs, the variable of a `for` holds whatever it held before.
+            if isinstance(node, ast.For | ast.While) and line >= node.body[0].lineno:
+                counters += _counts(node, frame)
+                is_in_while |= isinstance(node, ast.While)
+    return CallSite(_checksum(lines), _checksum(counters), _checksum(sources), is_in_while)
+
+
+def is_in_loop_header() -> bool:
+    """Whether the script is working out what a `for` goes over, or whether a `while` goes on."""
+    for frame, line in _script_frames():
+        loops = [node for node in _around(frame.f_code.co_filename, line) if isinstance(node, ast.For | ast.While)]
+        return bool(loops) and line < loops[-1].body[0].lineno
+    return False
+
+
+def running_for() -> tuple[FrameType | None, ast.For | None]:
+    """Return the frame that is taking items from a loop of the State's, and its `for` statement if there is one."""
+    for frame, line in _script_frames():
+        if not frame.f_code.co_flags & inspect.CO_GENERATOR:  # such as a progress bar's
+            loops = [node for node in _around(frame.f_code.co_filename, line) if isinstance(node, ast.For)]
+            is_at_header = loops and (line < loops[-1].body[0].lineno or frame.f_code.co_code[frame.f_lasti] == _LEAVE)
+            return frame, loops[-1] if is_at_header else None
+    return None, None
+
+
+def rebound_arguments(names: Collection[str]) -> list[str]:
+    """Return the variables that the script passes under these keywords, and sets again in a later loop.
+
+    Those that it also sets as attributes are left out.
+    """
+    for frame, line in _script_frames():
+        file = frame.f_code.co_filename
+        statements, attributes = _around(file, line), names_in(_parsed(file)[0], ast.Store)
+        keywords = [node for one in statements[-1:] for node in ast.walk(one) if isinstance(node, ast.keyword)]
+        passed = {
+            node.value.id: node.arg for node in keywords if node.arg in names and isinstance(node.value, ast.Name)
+        }
+        later = [
+            node
+            for one in statements[:1]
+            for node in ast.iter_child_nodes(one)
+            if isinstance(node, ast.For | ast.While)
+        ]
+        assignments = [
+            node for loop in later if loop.lineno > line for node in ast.walk(loop) if isinstance(node, ast.Assign)
+        ]
+        rebound = {name for node in assignments for name in names_in(node, ast.Store)} & passed.keys()
+        return sorted(name for name in rebound if not any(one.endswith(f".{passed[name]}") for one in attributes))
+    return []
+
+
+def rank_condition() -> str | None:
+    """Return the condition, such as `rank == 0`, if the call in progress is one that only some ranks make."""
+    for frame, line in _script_frames():
+        for node in _around(frame.f_code.co_filename, line):
+            if isinstance(node, ast.If) and not node.orelse and _PICKS_A_RANK.search(ast.unparse(node.test)):
+                return ast.unparse(node.test)
+    return None
+
+
+def _script_frames() -> Iterator[tuple[FrameType, int]]:
+    """The frames that are not ours, from the innermost on."""
+    frames = traceback.walk_stack(sys._getframe())
+    return ((frame, line) for frame, line in frames if line and not is_ours(frame.f_code.co_filename))
+
+
+@cache
+def _parsed(file: str) -> tuple[ast.AST, int]:
+    text = "".join(linecache.getlines(file))
+    with suppress(SyntaxError, ValueError, RecursionError):
+        return ast.parse(text), _checksum(text)
+    return ast.Module([], []), 0
+
+
+@cache
+def _around(file: str, line: int) -> list[ast.AST]:
+    """The statements that hold a line, from its function or module inwards."""
+    found: list[ast.AST] = []
+    node: ast.AST | None = _parsed(file)[0]
+    while node:
+        found = [node] if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else [*found, node]
+        blocks = (child for child in ast.iter_child_nodes(node) if isinstance(child, ast.stmt | ast.excepthandler))
+        node = next((child for child in blocks if child.lineno <= line <= (child.end_lineno or 0)), None)
+    return found
+
+
+def _counts(loop: ast.For | ast.While, frame: FrameType) -> list[str]:
+    """How far a loop has got. That is best told by what its header reads and its body sets, as with `state.epoch`."""
+    for names in _counters_of(loop):
+        values = (_value_of(name, frame) for name in names)
+        found = [str(value) for value in values if isinstance(value, Real | str | PurePath)]
+        if found:
+            return found
+    return []
+
+
+@cache
+def _counters_of(loop: ast.For | ast.While) -> list[list[str]]:
+    header = loop.iter if isinstance(loop, ast.For) else loop.test
+    carried = names_in(header, ast.Load) & names_in(loop, ast.Store)
+    return [sorted(carried), sorted(names_in(loop.target, ast.Store)) if isinstance(loop, ast.For) else []]
+
+
+def names_in(tree: ast.AST, use: type[ast.expr_context]) -> set[str]:
+    """Return the variables and attributes that some code reads (`ast.Load`) or sets (`ast.Store`)."""
+    nodes = (node for node in ast.walk(tree) if isinstance(node, ast.Name | ast.Attribute))
+    return {ast.unparse(node) for node in nodes if isinstance(node.ctx, use)}
+
+
+def _value_of(name: str, frame: FrameType) -> Any:
+    first, *attributes = name.split(".")
+    value = frame.f_locals.get(first, frame.f_globals.get(first))
+    for attribute in attributes:
+        value = getattr(value, attribute, None)
+    return value
+
+
+def _checksum(value: object) -> int:
+    return zlib.crc32(ascii(value).encode())

@@ -1,0 +1,4 @@
+"""Saving each rank's shards as a part of a snapshot, and restoring them under any sharding.
+
+`parts.py` has the format. `placing.py` decides how each saved tensor is sharded now, and `reader.py` fills it.
+"""

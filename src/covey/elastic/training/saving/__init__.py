@@ -1,0 +1,1 @@
+"""Saving a script's state, and restoring it. Start with `saver.py` or `restoring.py`."""

@@ -1,1 +1,0 @@
-"""Statistics over tables that never leave their clients."""

@@ -1,1 +1,0 @@
-"""Fleets whose clients are all played by this machine."""

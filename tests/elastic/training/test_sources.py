@@ -243,7 +243,7 @@ def stream_of(kind):
 
 
 def batches_over(stream, workers=0, epochs=2):
-    from covey.elastic.training.data.streams import BatchStreamSource
+    from covey.elastic.training.data.stream_batches import BatchStreamSource
 
     loading = {"num_workers": workers}
     return BatchStreamSource(stream, 4, epochs, "0 0", None, alone(), loading, drop_last=False, is_saved=True)

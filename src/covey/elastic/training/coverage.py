@@ -10,12 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from covey.core.console.tracebacks import is_ours
 from covey.core.errors import UsageError, counted, sample
 from covey.elastic.training.saving import ranks
-from covey.elastic.training.sharding import gradients
 from covey.elastic.training.sharding.dtensors import is_dtensor, local_of
 from covey.elastic.training.sharding.optimizers import state_of
 from covey.elastic.training.snapshot import SnapshotPlan
@@ -24,24 +22,17 @@ _NO_LOOP = (
     "this script trains outside state.batches(), state.loader() and state.steps(), and never calls state.save(), "
     "so elastic.State saves nothing; loop with `for inputs, targets in state.loader(loader, epochs)`"
 )
-_MOST_PIECES = 1024  # steps of a loop that make up one of an optimiser
 _MAY_SAVE = re.compile(rb"\.(batches|loader\(|steps\(|save\(\s*\))")
 
 
 class CoverageCheck:
-    """Checks that a State has all that the script trains, by watching every optimiser in this process."""
+    """Checks that a State has all that the script trains, given each step of every optimiser in this process."""
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self._objects = objects
-        self._step: int | None = None  # that the script is in
         self._has_looped = self._has_trained = False
-        self.steps_outside = 0  # of the State's first optimiser, outside loops
-        self._gradient: tuple[int, int] | None = None  # the identity and the version of one, after the step before
-        self._unreduced: tuple[int, int] | None = None  # the same, of one that FSDP2 keeps to itself
-        self._fsdp_groups = gradients.parameter_groups(objects.values())
         self._first_steps = weakref.WeakKeyDictionary[Any, int]()
         self._checked = weakref.WeakKeyDictionary[Any, int]()  # how many weights each had then
-        self._trained_in: int | None = None  # the latest step in which an optimiser has stepped
         self._optimizers = [one for one in objects.values() if isinstance(one, torch.optim.Optimizer)]
         for optimizer in self._optimizers:
             self._check_weights(optimizer)
@@ -52,39 +43,10 @@ class CoverageCheck:
         """Begin to watch, once the objects have been restored."""
         if not self._may_loop:
             self._at_start = self._checksums()
-        register_optimizer_step_post_hook(self._note_optimizer_step)
 
     def note_loop(self) -> None:
         """Note that the script has begun a loop, or has saved by itself."""
         self._has_looped = True
-
-    def is_accumulating(self, step: int, first: int) -> bool:
-        """Whether this step has left gradients that no optimiser has used yet. Its loop began with the step `first`."""
-        gradient = next(
-            (one.grad for optimizer in self._optimizers for one in _weights(optimizer) if one.grad is not None), None
-        )
-        before, self._gradient = self._gradient, _version_of(gradient)
-        unreduced_before, self._unreduced = self._unreduced, None
-        if self.has_stepped_in(step):
-            return False
-        self._unreduced = _version_of(gradients.unreduced_gradient(self._fsdp_groups))
-        is_between_updates = self._trained_in is not None and max(first, step - _MOST_PIECES) <= self._trained_in
-        has_grown = self._gradient not in (None, before) or self._unreduced not in (None, unreduced_before)
-        return is_between_updates or has_grown
-
-    def note_step(self, step: int | None) -> None:
-        """Note which step the script is in, or None if it is in none."""
-        self._step = step
-
-    def has_stepped_in(self, step: int) -> bool:
-        """Whether an optimiser has stepped in this step of a loop."""
-        return self._trained_in == step
-
-    def has_trained_in(self, step: int, *, is_first: bool) -> bool:
-        """Whether a step that the script has left counts, which it does not before its optimiser has stepped."""
-        if is_first and self._optimizers:
-            return self.has_stepped_in(step)
-        return is_first or self._trained_in != step - 1
 
     def check_at_exit(self) -> None:
         """Refuse a script that has changed its objects, and has never looped."""
@@ -94,12 +56,11 @@ class CoverageCheck:
     def _checksums(self) -> ranks.Checksums:
         return ranks.checksums_of({name: state_of(one) for name, one in self._objects.items()}, with_shards=True)
 
-    def _note_optimizer_step(self, optimizer: Any, *_: object) -> None:
-        self.steps_outside += self._step is None and optimizer in self._optimizers[:1]
-        if self._step is not None:
-            self._trained_in = self._step
+    def check_update(self, optimizer: Any, step: int | None) -> None:
+        """Check an optimiser that has stepped, in this step of a loop or outside loops."""
+        if step is not None:
             # One that lasts for a single step, as for an adversarial example, trains nothing that has to be kept.
-            if self._first_steps.setdefault(optimizer, self._step) != self._step:
+            if self._first_steps.setdefault(optimizer, step) != step:
                 self._check_weights(optimizer)
         elif not (self._has_looped or self._has_trained) and self._trains_ours(optimizer):
             if not (self._may_loop or _mentions_saving(_installed_files())):
@@ -126,19 +87,8 @@ class CoverageCheck:
         self._checked[optimizer] = len(trained)
 
 
-def _version_of(gradient: Any) -> tuple[int, int] | None:
-    """FSDP2 adds to a DTensor's local tensor, which the DTensor's own version does not count."""
-    if gradient is None:
-        return None
-    return id(gradient), gradient._version + (gradient._local_tensor._version if is_dtensor(gradient) else 0)
-
-
-def _weights(optimizer: Any) -> Iterator[Any]:
-    return (weight for group in optimizer.param_groups for weight in group["params"])
-
-
 def _trained_by(optimizer: Any) -> list[Any]:
-    return [weight for weight in _weights(optimizer) if weight.requires_grad]
+    return [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
 
 
 def _missing(weights: Sequence[Any], objects: Mapping[str, Any]) -> list[Any]:

@@ -14,7 +14,8 @@ from covey.elastic.training.data.batches import Batch, BatchSource
 from covey.elastic.training.data.order import SampleOrder
 from covey.elastic.training.data.prepared import source_of
 from covey.elastic.training.data.source import CountSource, LoopSource
-from covey.elastic.training.data.streams import BatchStreamSource, is_stream
+from covey.elastic.training.data.stream_batches import BatchStreamSource
+from covey.elastic.training.data.streams import is_stream
 from covey.elastic.training.loop import call_sites
 from covey.elastic.training.loop.runner import LoopRunner
 from covey.elastic.training.loop.unsaved import UnsavedLoops

@@ -16,7 +16,8 @@ from covey.elastic.training import generators
 from covey.elastic.training.data import samplers
 from covey.elastic.training.data.order import DataPosition
 from covey.elastic.training.data.source import Bookmark, LoopSource, LoopStep, marking_last
-from covey.elastic.training.data.streams import LoaderStreamSource, note_epoch_restart
+from covey.elastic.training.data.stream_loaders import LoaderStreamSource
+from covey.elastic.training.data.streams import note_epoch_restart
 from covey.elastic.training.stopping import start_loader_process
 from covey.elastic.training.world import Collectives
 

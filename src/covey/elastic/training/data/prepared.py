@@ -12,7 +12,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, IterableDataset, SequentialSampler
 
 from covey.core.errors import UsageError
-from covey.elastic.training.data import loaders, streams
+from covey.elastic.training.data import loaders, stream_batches, stream_loaders
 from covey.elastic.training.data.samplers import LoaderSampling
 from covey.elastic.training.data.source import Bookmark, LoopSource, LoopStep
 from covey.elastic.training.world import Collectives
@@ -69,7 +69,7 @@ class PreparedLoaderSource(LoopSource):
         loader.begin()
         try:
             for step in self._inner.steps(first):
-                item = step.item.data if isinstance(self._inner, streams.BatchStreamSource) else step.item
+                item = step.item.data if isinstance(self._inner, stream_batches.BatchStreamSource) else step.item
                 if device is not None:
                     item = send_to_device(item, device, non_blocking=loader._non_blocking)
                 loader.end_of_dataloader = not step.end.position.offset
@@ -89,14 +89,14 @@ class PreparedLoaderSource(LoopSource):
         if isinstance(stream, IterableDatasetShard):
             stream, size = stream.dataset, size and size * world.size
         elif not self._is_dispatched:  # each rank has a part of its own
-            return streams.LoaderStreamSource(inside, epochs, world, is_saved=is_saved)
+            return stream_loaders.LoaderStreamSource(inside, epochs, world, is_saved=is_saved)
         elif size and not self._loader.split_batches:
             size *= world.size
         if not size:
             raise UsageError("a prepared DataLoader over a stream needs a batch_size, so that it can be dealt out")
-        loading = {name: getattr(inside, name) for name in streams.LOADING_OPTIONS}
+        loading = {name: getattr(inside, name) for name in stream_loaders.LOADING_OPTIONS}
         key = f"prepared {self._first_epoch}"
-        return streams.BatchStreamSource(
+        return stream_batches.BatchStreamSource(
             stream, size, epochs, key, inside.collate_fn, world, loading, drop_last=drop_last, is_saved=is_saved
         )
 

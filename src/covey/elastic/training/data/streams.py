@@ -1,28 +1,20 @@
 """Loops over a stream: a data set that can only be read in order, such as an IterableDataset."""
 
-import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import IterableDataset
 
 from covey.core.console.terminal import say
 from covey.core.errors import UsageError
 from covey.elastic.training import generators
-from covey.elastic.training.data.batches import Batch
 from covey.elastic.training.data.draws import DrawState
-from covey.elastic.training.data.order import DataPosition, cut
+from covey.elastic.training.data.order import DataPosition
 from covey.elastic.training.data.source import Bookmark, LoopSource, LoopStep, marking_last
-from covey.elastic.training.data.splitting import Splitter
-from covey.elastic.training.data.stream_probe import StreamTraits, first_sample, probe
+from covey.elastic.training.data.stream_probe import StreamTraits, probe
 from covey.elastic.training.data.stream_reader import StreamChunk, StreamPlace, StreamReading
 from covey.elastic.training.world import Collectives
-
-LOADING_OPTIONS = (
-    *("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor", "worker_init_fn"),
-)
 
 
 def is_stream(dataset: Any) -> bool:
@@ -36,7 +28,7 @@ def note_epoch_restart(world: Collectives, why: str) -> None:
         say(f"covey: the workers or their batches have changed, so this epoch begins again: {why}")
 
 
-class _Round(NamedTuple):
+class StreamRound(NamedTuple):
     """What all ranks have read for one step."""
 
     sizes: list[int]  # by rank
@@ -44,7 +36,7 @@ class _Round(NamedTuple):
     is_same: bool  # all have read the same
 
 
-class _StreamSource(LoopSource):
+class StreamSource(LoopSource):
     """What the two loops over a stream share: epochs, bookmarks, and the ranks' agreement on each step.
 
     A position's offset counts steps. Its cursor has the stream's `draws` as they were before the epoch. Inside an epoch
@@ -158,13 +150,13 @@ class _StreamSource(LoopSource):
                 return
             start = end
 
-    def _agree(self, chunk: StreamChunk | None, is_last: bool) -> _Round:
+    def _agree(self, chunk: StreamChunk | None, is_last: bool) -> StreamRound:
         """One small all-reduce, since any rank's stream may end at any step."""
         size, rank, digest = self._world.size, self._world.rank, chunk.digest if chunk else 0
         ours = [0.0] * 2 * size
         ours[rank], ours[size + rank] = chunk.size if chunk else 0, not is_last
         *both, highest, minus_lowest = self._world.greatest([*ours, digest, -digest])
-        return _Round(list(map(int, both[:size])), list(map(bool, both[size:])), highest == -minus_lowest)
+        return StreamRound(list(map(int, both[:size])), list(map(bool, both[size:])), highest == -minus_lowest)
 
     @abstractmethod
     def _seeds(self, epoch: int) -> list[int]:
@@ -184,7 +176,13 @@ class _StreamSource(LoopSource):
 
     @abstractmethod
     def _item(
-        self, chunk: StreamChunk | None, round: _Round, cursor: dict[str, Any], step: int, epoch: int, ends_epoch: bool
+        self,
+        chunk: StreamChunk | None,
+        round: StreamRound,
+        cursor: dict[str, Any],
+        step: int,
+        epoch: int,
+        ends_epoch: bool,
     ) -> tuple[Any, int, int]:
         """What the script gets for a step, with the number of samples on this rank and on all."""
 
@@ -196,157 +194,3 @@ def _advanced(cursor: dict[str, Any], chunk: StreamChunk | None, samples: int) -
         places[chunk.reader] = chunk.after
         cursor["turn"] = (chunk.reader + 1) % len(places)
     return cursor
-
-
-class BatchStreamSource(_StreamSource):
-    """A stream in global batches. If all ranks have the same stream it is dealt out, and otherwise each has its own."""
-
-    kind = "batches"
-
-    def __init__(
-        self,
-        stream: Any,
-        batch_size: int,
-        epochs: int,
-        key: str,
-        collate: Callable[[list[Any]], Any] | None,
-        world: Collectives,
-        loading: Mapping[str, Any],
-        *,
-        drop_last: bool,
-        is_saved: bool,
-    ) -> None:
-        super().__init__(stream, epochs, world, loading, is_saved=is_saved)
-        self._size, self._key, self._drop_last = batch_size, key, drop_last
-        self._collate = collate or default_collate
-        self._splitter = Splitter((lambda indices: self._copies(len(indices))) if collate else None)
-        self.terms = {"batch_size": batch_size, "epochs": epochs, "the seed": key, "drop_last": drop_last}
-
-    def _tried(self, seeds: Sequence[int]) -> StreamTraits:
-        traits = super()._tried(seeds)
-        highest, minus_lowest = self._world.greatest([traits.digest, -traits.digest])
-        # Samples that all look alike may still differ, and dealing those out again would skip some.
-        (are_alike,) = self._world.greatest([traits.are_alike])
-        self._is_shared = highest == -minus_lowest and not (are_alike and self._world.size > 1)
-        if self._size < self._world.size and not self._is_shared:
-            raise UsageError(
-                f"each of {self._world.size} ranks has a stream of its own, and batch_size is {self._size}"
-            )
-        return traits
-
-    def _seeds(self, epoch: int) -> list[int]:
-        return [generators.seed_from(self._key, epoch)] * 3
-
-    def _layout(self) -> list[Any]:
-        return [self._size, self._readers, None if self._is_shared and self._is_whole else self._world.size]
-
-    @cached_property
-    def _is_whole(self) -> bool:
-        """Whether the ranks still have the stream that they had. A script may split it once there are two of them."""
-        saved = self.start.cursor
-        if not (saved and "places" in saved and saved["world"] != self._world.size):
-            return True
-        digest = probe(self._stream, saved["seeds"]).digest
-        (differs,) = self._world.greatest([digest != StreamTraits(*saved["traits"]).digest])
-        return not differs
-
-    def _entered(self, start: Bookmark) -> Bookmark:
-        position, cursor = super()._entered(start)
-        self._is_whole = True
-        assert cursor
-        return Bookmark(position, cursor | {"world": self._world.size, "layout": self._layout()})
-
-    def _reading(self, seeds: Sequence[int]) -> StreamReading:
-        rank, world = self._world.rank, self._world.size
-        prepare: Callable[[list[Any]], Any]
-        if self._is_shared:
-            size, prepare = self._size, partial(_collated_share, self._collate, rank, world)
-        else:
-            share = cut(self._size, rank, world)
-            size, prepare = share.stop - share.start, self._collate
-        return StreamReading(self._stream, size, prepare, seeds, drop_last=self._drop_last, loading=self._loading)
-
-    def _has_step(self, has_data: Sequence[int]) -> bool:
-        return any(has_data)
-
-    def _item(
-        self, chunk: StreamChunk | None, round: _Round, cursor: dict[str, Any], step: int, epoch: int, ends_epoch: bool
-    ) -> tuple[Any, int, int]:
-        rank, world = self._world.rank, self._world.size
-        if self._is_shared:
-            if not round.is_same or len(set(round.sizes)) > 1:
-                raise UsageError(
-                    "the ranks' streams began with the same samples and now differ; "
-                    "give all ranks the same stream, or each a part of its own"
-                )
-            total, share = round.sizes[0], cut(round.sizes[0], rank, world)
-            before, count, longest = share.start, share.stop - share.start, math.ceil(total / world)
-        else:
-            total, before, count, longest = (
-                sum(round.sizes),
-                sum(round.sizes[:rank]),
-                round.sizes[rank],
-                max(round.sizes),
-            )
-        indices = [cursor["samples"] + before + number for number in range(count)] or [cursor["samples"]]
-        data = chunk.data if chunk else self._copies(1)
-        return (
-            Batch(indices, data, count * world / total, step, epoch, ends_epoch, longest, self._splitter),
-            count,
-            total,
-        )
-
-    def _copies(self, count: int) -> Any:
-        """A batch of copies of one sample, for a rank that has run out, and to learn how batches are laid out."""
-        with generators.kept():
-            return self._collate([self._filler] * count)
-
-    @cached_property
-    def _filler(self) -> Any:
-        return first_sample(self._stream, self._seeds(0))
-
-
-def _collated_share(collate: Callable[[list[Any]], Any], rank: int, world: int, samples: list[Any]) -> Any:
-    return collate(samples[cut(len(samples), rank, world)] or samples[:1])
-
-
-class LoaderStreamSource(_StreamSource):
-    """A script's own DataLoader over a stream. Each rank gets all that its loader gives, as in a plain loop."""
-
-    kind = "loader"
-
-    def __init__(self, loader: Any, epochs: int, world: Collectives, *, is_saved: bool) -> None:
-        loading = {name: getattr(loader, name) for name in LOADING_OPTIONS}
-        super().__init__(loader.dataset, epochs, world, loading, is_saved=is_saved)
-        self._loader = loader
-        self.terms = {"epochs": epochs}
-
-    def _seeds(self, epoch: int) -> list[int]:
-        return generators.draw_seeds()
-
-    def _layout(self) -> list[Any]:
-        return [self._loader.batch_size, self._readers, self._world.size]
-
-    def _reading(self, seeds: Sequence[int]) -> StreamReading:
-        loader = self._loader
-        prepare = loader.collate_fn if loader.batch_size else partial(_converted, loader.collate_fn)
-        size = loader.batch_size or 1
-        return StreamReading(self._stream, size, prepare, seeds, drop_last=loader.drop_last, loading=self._loading)
-
-    def _has_step(self, has_data: Sequence[int]) -> bool:
-        return all(has_data)
-
-    def _item(
-        self, chunk: StreamChunk | None, round: _Round, cursor: dict[str, Any], step: int, epoch: int, ends_epoch: bool
-    ) -> tuple[Any, int, int]:
-        assert chunk
-        if ends_epoch and any(round.goes_on) and not self._world.rank:
-            say(
-                f"covey: epoch {epoch} ends with the stream of rank {round.goes_on.index(False)}, and the rest of the "
-                "other ranks' streams is left out; state.batches trains on all of it"
-            )
-        return chunk.data, chunk.size, sum(round.sizes)
-
-
-def _converted(convert: Callable[[Any], Any], samples: list[Any]) -> Any:
-    return convert(samples[0])

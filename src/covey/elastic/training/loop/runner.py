@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from covey.core.console.terminal import StepLines, say
+from covey.core.console.terminal import StepLines
 from covey.core.errors import UsageError
 from covey.elastic.launcher_connection import ExitKind, LauncherConnection
 from covey.elastic.progress import ProgressField
@@ -18,11 +18,13 @@ from covey.elastic.training.data.source import Bookmark, LoopSource, LoopStep
 from covey.elastic.training.loop import call_sites, variables
 from covey.elastic.training.loop.call_sites import CallSite
 from covey.elastic.training.loop.catching_up import CatchUp
+from covey.elastic.training.loop.exit_saves import EarlyExitSaver
 from covey.elastic.training.loop.leaving import EarlyExit, StepIterator, exception_in_flight
 from covey.elastic.training.loop.position import ScriptPosition
+from covey.elastic.training.loop.updates import UpdateTracker
 from covey.elastic.training.saving import hyperparameters
 from covey.elastic.training.saving.capture import CapturedState, StateContents
-from covey.elastic.training.saving.restoring import LoopPosition, Restorer
+from covey.elastic.training.saving.restoring import Restorer
 from covey.elastic.training.saving.saver import SaveInterval, Saver
 from covey.elastic.training.sharding.optimizers import parameter_names
 from covey.elastic.training.snapshot import Snapshot
@@ -48,9 +50,11 @@ class LoopRunner:
         self._contents, self._world, self._launcher = contents, world, launcher
         self._counters = launcher.progress.values
         self._coverage = CoverageCheck(contents.objects)
+        self._updates = UpdateTracker(contents.objects, self._coverage.check_update)
         objects = contents.objects
         self._at = ScriptPosition(launcher.invocation.job, hyperparameters.of(objects), parameter_names(objects))
         self._saver = Saver(launcher, world, every, self._capture, self._at.stored)
+        self._exits = EarlyExitSaver(self._saver, self._at, self._capture, world, launcher)
         self._counted_to: float | None = None
         self._current: _CurrentStep | None = None
         self._early_exit: EarlyExit | None = None
@@ -70,6 +74,7 @@ class LoopRunner:
             self._catch_up = CatchUp(restorer, self._at, self._world)
             self._coverage.note_loop()  # it has saved before, and may have no save left to make
         self._coverage.watch()
+        self._updates.watch()
         atexit.register(self._send_last_metrics)
         self._launcher.note_stateful(on_success=self._conclude)
 
@@ -77,7 +82,7 @@ class LoopRunner:
     def step(self) -> int:
         """How many steps the job has completed."""
         if not self._has_had_loop:  # the script may loop by itself
-            return self._at.step + self._coverage.steps_outside
+            return self._at.step + self._updates.steps_outside
         return self._early_exit.step if self._early_exit else self._at.step
 
     def begin(self, make_source: Callable[[int], LoopSource], call: CallSite | None = None) -> StepIterator:
@@ -94,7 +99,7 @@ class LoopRunner:
         self._at.enter_loop(number, source, call)
         self._coverage.note_loop()
         if early_exit and left_at and not early_exit.is_at_end:
-            self._save_between_loops(early_exit, left_at)
+            self._exits.save_between_loops(early_exit, left_at)
         goes_on, is_whole = True, not self._catch_up or source.kind == "loader"
         if self._catch_up:
             goes_on = self._catch_up.enter_loop(source)
@@ -206,7 +211,7 @@ class LoopRunner:
         assert self._counted_to
         counters, saved = self._counters, self._saved_in_step
         self._set_current(None)
-        self._left_gradients = self._coverage.is_accumulating(self._at.step, first)
+        self._left_gradients = self._updates.is_accumulating(self._at.step, first)
         if step.is_last:
             self._note_numbers()
         self._at.step += 1
@@ -225,15 +230,15 @@ class LoopRunner:
 
     def _set_current(self, current: _CurrentStep | None) -> None:
         self._current = current
-        self._coverage.note_step(self._at.step if current else None)
+        self._updates.note_step(self._at.step if current else None)
 
     def _stopped_in(self, current: _CurrentStep) -> EarlyExit:
         """Where the loop is if this step goes no further. It counts only once its optimiser has stepped."""
-        is_done = self._coverage.has_trained_in(self._at.step, is_first=current.is_first)
+        is_done = self._updates.has_trained_in(self._at.step, is_first=current.is_first)
         return EarlyExit(self._at.step + is_done, current.step.end if is_done else current.step.start, current.stopping)
 
     def _save_in_step(self, current: _CurrentStep) -> None:
-        is_pending = self._left_gradients and not self._coverage.has_stepped_in(self._at.step)
+        is_pending = self._left_gradients and not self._updates.has_stepped_in(self._at.step)
         if self._world.greatest([is_pending])[0]:  # a save now would lose the earlier steps' gradients
             self._saver.is_due = True
             return
@@ -245,7 +250,7 @@ class LoopRunner:
         self._saved_in_step = (here.bookmark, capture.version())
 
     def _save_outside_loops(self, call: CallSite) -> None:
-        steps, self._coverage.steps_outside = self._coverage.steps_outside, 0
+        steps, self._updates.steps_outside = self._updates.steps_outside, 0
         if self._catch_up:
             is_past = self._catch_up.is_past_save(call)
             self._catch_up = None if self._catch_up.has_arrived else self._catch_up
@@ -279,23 +284,6 @@ class LoopRunner:
             with suppress(UsageError):  # the save will say so
                 early_exit.capture = self._capture(early_exit.bookmark).set_aside()
 
-    def _save_between_loops(self, early_exit: EarlyExit, left_at: LoopPosition) -> None:
-        """Save a loop that was left early, as the next begins.
-
-        A restart loads this at the start of the new loop, and so undoes what the code before that does again.
-        """
-        stopping = early_exit.stopping
-        has_failed, must_stop, was_warned, last, minus_first = self._world.greatest(
-            [early_exit.is_failure(), stopping.asked, stopping.was_warned, early_exit.step, -early_exit.step]
-        )
-        if not has_failed and last == -minus_first:
-            if must_stop and was_warned:  # the script has broken off because of the signal, and is not done
-                self._saver.save(early_exit.capture or self._capture(early_exit.bookmark), left_at, is_last=True)
-            else:
-                self._saver.save(is_last=True)
-        if must_stop:
-            stopping.leave()
-
     def _send_last_metrics(self) -> None:
         """Send the metrics that have led up to a failure. After a success, `_conclude` does."""
         if not self._launcher.success:
@@ -315,21 +303,8 @@ class LoopRunner:
         if left_abruptly and left_abruptly.thread != threading.get_ident():  # the step goes on meanwhile
             return
         self._leave(self._at.loop, is_now=False)
-        early_exit = self._early_exit
-        if not early_exit or early_exit.is_failure(exit):
-            return
-        if early_exit.capture and early_exit.capture.has_changed():
-            say("covey: the last steps are not saved: the state has changed since, and a copy did not fit in memory")
-        elif self._launcher.may_save_at_exit((self._at.loop, early_exit.step)):
-            world, place = self._world.over_store(), self._at.stored(early_exit)
-            (is_pause,) = world.greatest(
-                [bool(left_abruptly) or early_exit.is_by(exit) or early_exit.stopping.was_warned]
-            )
-            place["is_over"] = not (is_pause or early_exit.is_at_end)
-            capture = early_exit.capture or self._capture(early_exit.bookmark)
-            self._saver.save(capture, place, is_last=True, world=world)
-            world.close()
-            self._counters[ProgressField.STEP] = early_exit.step
+        if self._early_exit:
+            self._exits.save_at_exit(self._early_exit, exit, is_abrupt=bool(left_abruptly))
 
     def _waited(self, seconds: float) -> None:
         self._counters[ProgressField.WAITED] += seconds

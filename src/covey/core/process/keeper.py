@@ -143,7 +143,7 @@ class _Keeper:
                     linux.kill_cgroup(self._cgroup)
                 if not self._signal_all(signal.SIGKILL):
                     break
-            time.sleep(0.005)
+            self._told_to_stop([], 0.005)  # which a child's exit cuts short
         if self._cgroup:
             linux.remove_cgroup(self._cgroup)
 

@@ -7,8 +7,10 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -17,6 +19,7 @@ from covey.core import linux
 from covey.core.process.keeper import STATUS, STOP_SIGNALS, USER_SIGNALS, fork_kept
 
 GRACE_SECONDS = 5.0
+_KEEPERS_LINGER_SECONDS = 0.25
 
 
 class _Lifeline:
@@ -150,9 +153,19 @@ def fork_tree(lifeline: int, grace: float, passed: Sequence[int]) -> bool:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for number in STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
-    fork_kept(lifeline, owner, grace, None, passed, in_charge=True)
+    fork_kept(lifeline, owner, grace, None, passed, in_charge=True, afterwards=partial(_report_gone, lifeline))
     os.setpgid(0, 0)
     return True
+
+
+def _report_gone(lifeline: int, _: int | None) -> None:
+    """Tell the owner that a forked tree is gone, and let its successor start before the keepers exit.
+
+    They are forks of a large process, whose memory takes the kernel as long to release as the child's did.
+    """
+    with suppress(OSError):
+        socket.socket(fileno=lifeline).shutdown(socket.SHUT_WR)
+    time.sleep(_KEEPERS_LINGER_SECONDS)
 
 
 def confine(grace: float = GRACE_SECONDS, afterwards: Callable[[int | None], None] | None = None) -> None:

@@ -157,6 +157,8 @@ class WorkerGroup:
         self._was_killed = True
         for fork in self.forks.values():
             fork.kill()
+        if self._store:
+            self._store.kill()
 
     async def _end(self) -> None:
         overdue = asyncio.get_running_loop().call_later(max(self._grace - _NOTICE_SECONDS, 0), self._note_overdue)

@@ -38,6 +38,11 @@ class MetricsBuffer:
         if not self._world.rank:
             self._unsent[step] = row
 
+    @property
+    def has_unpooled(self) -> bool:
+        """Whether this rank has logged anything since the last pooling."""
+        return bool(self._unpooled)
+
     def discard(self) -> None:
         """Forget what has been logged since the last pooling."""
         self._unpooled, self._unsent = {}, {}

@@ -126,8 +126,8 @@ class SnapshotPlan:
     def checksum(self, *, with_shards: bool = False) -> int:
         """Return a checksum for comparing states. Without shards, it can be compared among ranks."""
         crc = zlib.crc32(self._head)
-        for tensor in filter(torch.numel, self.local_tensors() if with_shards else self.tensors.values()):
-            crc = quick_checksum([_bytes_of(tensor.cpu().contiguous())], crc)
+        for tensor in self.local_tensors() if with_shards else self.tensors.values():
+            crc = tensor_checksum(tensor, crc)
         return crc
 
     def _describe(self, value: Any, path: tuple[Any, ...]) -> Any:
@@ -138,14 +138,14 @@ class SnapshotPlan:
             return {kind: self._describe(torch.from_numpy(np.array(value, order="C")), path)}
         if value is None or isinstance(value, str | int | float):
             return value
-        is_dense = type(value) in _PLAIN_TENSORS and value.layout == torch.strided and not value.is_meta
-        if self._is_in_scattered if is_dense else is_dtensor(value):
+        is_plain_tensor = is_dense(value)
+        if self._is_in_scattered if is_plain_tensor else is_dtensor(value):
             return self._describe(self._add_shard(value, path), path)
         if isinstance(value, DeferredTensor):
             return {"sharded": [value.name, value.dtype, value.shape, value.device, value.cuts]}
         if isinstance(value, ScatteredDict):
             return self._describe_scattered(value, path)
-        if is_dense:
+        if is_plain_tensor:
             name = _show(path)
             while name in self.tensors:
                 name += "_"
@@ -256,6 +256,18 @@ class Snapshot:
         tensor = torch.empty(saved.shape, dtype=getattr(torch, saved.dtype), device="cpu")
         read_into(tensor, self.fd, saved.offset, saved.name)
         return tensor
+
+
+def is_dense(value: Any) -> bool:
+    """Whether this is a plain tensor that has all its elements in memory."""
+    return type(value) in _PLAIN_TENSORS and value.layout == torch.strided and not value.is_meta
+
+
+def tensor_checksum(tensor: Any, crc: int) -> int:
+    """Return the checksum of a dense tensor's elements, going on from `crc`."""
+    if not tensor.numel():
+        return crc
+    return quick_checksum([_bytes_of(tensor.detach().resolve_conj().cpu().contiguous())], crc)
 
 
 def read_into(tensor: Any, fd: int, offset: int, name: str) -> None:

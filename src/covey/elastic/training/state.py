@@ -184,7 +184,7 @@ def _savable(name: str, thing: Any) -> Any:
 
 def _check_not_rebound(plain: list[str]) -> None:
     """The State has the value, not the variable, and would go on saving the first one."""
-    rebound = call_sites.rebound_arguments(plain)
+    rebound = call_sites.rebound_arguments(plain) if plain else []
     if rebound:
         raise UsageError(
             f"the script gives {sample(rebound)} to the State and then sets the variable anew, which the State does "

@@ -1,5 +1,6 @@
 """A rank's share of each step, and fetching its data."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,11 +14,13 @@ from covey.core.errors import UsageError
 from covey.elastic.training import generators
 from covey.elastic.training.checks import as_count
 from covey.elastic.training.data.order import RankShare, SampleOrder, cut
-from covey.elastic.training.data.source import Bookmark, LoopSource, LoopStep
+from covey.elastic.training.data.source import Bookmark, LoopSource, LoopStep, T
 from covey.elastic.training.data.splitting import Splitter
 from covey.elastic.training.data.stream_reader import unchanged
 from covey.elastic.training.stopping import start_loader_process
 from covey.elastic.training.world import Collectives
+
+_LONGEST_RUN = 32
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,10 @@ class BatchSource(LoopSource):
 
     def steps(self, first: int) -> Iterator[LoopStep]:
         """Yield this rank's `Batch` for each step that is left."""
+        steps = self._steps(first)
+        return _in_runs(steps) if self._dataset is None else steps
+
+    def _steps(self, first: int) -> Iterator[LoopStep]:
         size, splitter = self._world.size, Splitter(self._probe if self._collate else None)
         for step, (share, data) in enumerate(self._fetched(), first):
             scale = len(share.indices) * size / share.total  # DDP divides the ranks' sum by the world size
@@ -95,14 +102,14 @@ class BatchSource(LoopSource):
             return ((share, None) for share in shares())
         loader = DataLoader(
             _ShareDataset(self._dataset, self._key, self._collate),
-            sampler=shares(),
+            sampler=_in_runs(shares()),
             batch_size=None,
             collate_fn=unchanged,
             generator=torch.Generator(),  # or it would draw from the script's at each restart
             worker_init_fn=partial(start_loader_process, None),
             **self._loading,
         )
-        return zip(shares(), loader, strict=True)
+        return zip(_in_runs(shares()), loader, strict=True)
 
     def _probe(self, indices: list[int]) -> Any:
         drawn = generators.capture(self._generators)  # after a restart this is at another step, which must not show
@@ -124,6 +131,14 @@ class _ShareDataset:
             seed = generators.seed_from(self.key, share.start.epoch, indices[0])
             generators.seed_for_loading(seed, seed, seed)
         return _collated(self.dataset, indices, self.collate)
+
+
+def _in_runs(items: Iterator[T]) -> Iterator[T]:
+    """Make items several at a time. One by one takes far longer, as each step empties the processor's caches."""
+    run_length = 1
+    while run := list(itertools.islice(items, run_length)):
+        yield from run
+        run_length = min(2 * run_length, _LONGEST_RUN)
 
 
 def _collated(dataset: Any, indices: list[int], collate: Callable[[list[Any]], Any] | None) -> Any:

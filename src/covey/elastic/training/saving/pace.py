@@ -3,7 +3,8 @@
 import math
 from typing import NamedTuple
 
-VOTE_SECONDS = 0.25
+VOTE_SECONDS = 0.5
+LEAST_STEP_SECONDS = 1e-6
 _MAX_STRIDE = 64  # steps, in case they turn slow all of a sudden
 _SAVING_SHARE = 0.005
 
@@ -20,8 +21,8 @@ class SaveVote(NamedTuple):
 
 
 def next_stride(stride: int, step_seconds: float) -> int:
-    """Return the number of steps until the next vote."""
-    return max(min(2 * stride, _MAX_STRIDE, int(VOTE_SECONDS / max(step_seconds, 1e-6))), 1)
+    """Return the most steps that may pass until the next vote."""
+    return max(min(2 * stride, _MAX_STRIDE, int(VOTE_SECONDS / max(step_seconds, LEAST_STEP_SECONDS))), 1)
 
 
 def interval(cost: float, between_failures: float | None) -> float:

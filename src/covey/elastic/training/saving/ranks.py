@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import torch
 
 from covey.elastic.training.sharding.dtensors import is_dtensor
-from covey.elastic.training.snapshot import SnapshotPlan
+from covey.elastic.training.snapshot import SnapshotPlan, is_dense, tensor_checksum
 
 # For each object: a checksum of the keys of its state dict, and then one of each value.
 Checksums: TypeAlias = dict[str, list[int]]
@@ -33,6 +33,8 @@ def checksums_of(states: Mapping[str, Any], *, with_shards: bool = False) -> Che
 def _entry_checksum(name: str, key: Any, value: Any, with_shards: bool) -> int:
     if is_dtensor(value) and not with_shards:  # all that is left is its layout, which a save compares anyway
         return 0
+    if is_dense(value):  # as most are, and a plan for each would take longer than reading a small one
+        return tensor_checksum(value, zlib.crc32(f"{value.dtype} {value.shape}".encode()))
     return SnapshotPlan({name: {key: value}}).checksum(with_shards=with_shards)
 
 

@@ -1,22 +1,23 @@
 """Deciding after each step, together with the other ranks, whether to save and whether to stop."""
 
-import json
+import math
 import os
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from covey.elastic.launcher_connection import LauncherConnection
 from covey.elastic.progress import ProgressField
 from covey.elastic.training.metrics import MetricsBuffer
-from covey.elastic.training.resharding import parts, refusals
-from covey.elastic.training.saving import pace, ranks
+from covey.elastic.training.resharding import parts
+from covey.elastic.training.saving import pace
 from covey.elastic.training.saving.buffers import BufferClient
 from covey.elastic.training.saving.capture import CapturedState
+from covey.elastic.training.saving.comparison import StateComparison
 from covey.elastic.training.saving.pace import SaveVote
-from covey.elastic.training.saving.restoring import GENERATORS, PLACE, RANKS, LoopPosition
+from covey.elastic.training.saving.restoring import GENERATORS, LoopPosition
 from covey.elastic.training.sharding.optimizers import is_sharded
-from covey.elastic.training.snapshot import PartsSummary, SnapshotPlan
+from covey.elastic.training.snapshot import SnapshotPlan
 from covey.elastic.training.stopping import StopSignals
 from covey.elastic.training.world import Collectives, StoreCollectives
 
@@ -26,17 +27,6 @@ class SaveInterval(NamedTuple):
 
     steps: int | None = None
     seconds: float | None = None
-
-
-class _RankSummary(NamedTuple):
-    """What each rank tells the others at a save."""
-
-    saves_common: bool
-    checksums: ranks.Checksums
-    is_sharded: bool
-    part_size: int
-    layout: int  # a checksum of how its DTensors are sharded
-    scattered: dict[str, list[Any]]
 
 
 class Saver:
@@ -62,8 +52,8 @@ class Saver:
         self.metrics = MetricsBuffer(launcher.channel, world)
         self._cost = 0.0
         self._saved_at = self._voted_at = time.monotonic()
-        self._stride = self._steps_left = 1
-        self.is_due = False
+        self._longest_stride = self._stride = self._steps_left = 1  # from one vote to the next
+        self.is_due = self._expects_save = False
 
     def after_step(self, step: int, stopping: StopSignals, *, is_accumulating: bool = False) -> None:
         """Save if a save is due. If the ranks vote to stop, save and exit. Every rank has to call this.
@@ -77,28 +67,33 @@ class Saver:
             self._prepare()
         if self._steps_left and not self.is_due:
             return
-        agreed = self._vote(stopping.asked, is_accumulating)
+        agreed, comparison = self._vote(stopping.asked, is_accumulating)
         wait = self._every.seconds or pace.interval(agreed.save_seconds, self._launcher.between_failures)
-        self.is_due |= not (self._every.steps or agreed.lacks_buffer) and agreed.unsaved_seconds >= wait
-        if agreed.is_accumulating:
+        is_timed = not (self._every.steps or agreed.lacks_buffer)
+        self.is_due |= is_timed and (comparison is not None or agreed.unsaved_seconds >= wait)
+        is_saving = (self.is_due or agreed.must_stop) and not agreed.is_accumulating
+        if is_saving:
+            comparison = comparison or self._compare(self._capture(), self._world)
+            self._write(comparison, self._place(), is_last=bool(agreed.must_stop), is_urgent=False)
             if agreed.must_stop:
-                self._stride = self._steps_left = 1
-        elif agreed.must_stop:
-            self.save(is_last=True)
-            stopping.leave()
-        elif self.is_due:
-            self.save()
+                stopping.leave()
+        can_foresee = is_timed and not agreed.is_accumulating and bool(agreed.save_seconds or self._every.seconds)
+        seconds_to_save = wait if is_saving else wait - agreed.unsaved_seconds
+        self._plan_next_vote(agreed.step_seconds, seconds_to_save if can_foresee else math.inf)
+        if agreed.must_stop:  # as soon as the gradients have been used
+            self._stride = self._steps_left = 1
 
     def end_loop(self, stopping: StopSignals, *, is_accumulating: bool = False) -> bool:
         """Save at the end of a loop, and exit if any rank was asked to stop. Return whether it has saved.
 
         The save is put off if any rank `is_accumulating` gradients, which the next loop may use.
         """
-        agreed = self._vote(stopping.asked, is_accumulating)
+        self._expects_save = False
+        agreed, _ = self._vote(stopping.asked, is_accumulating)
         self.is_due = True
         if not agreed.is_accumulating:
             self.save(is_last=True)
-        self._stride = self._steps_left = 1
+        self._longest_stride = self._stride = self._steps_left = 1
         if agreed.must_stop:
             stopping.leave()
         return not agreed.is_accumulating
@@ -113,22 +108,8 @@ class Saver:
         world: StoreCollectives | None = None,
     ) -> None:
         """Save the state as it is now, or as it was captured. Every rank has to call this."""
-        began = time.monotonic()
-        self.metrics.pool(world)
-        capture, place = capture or self._capture(), place or self._place()
-        common, part = self._plans(capture, place, world or self._world)
-        size = self._buffers.take(common, part)
-        if part and self._has_peers:
-            # The buffers still hold the save before last. A node lends them only once it has a copy of its neighbour's
-            # last parts, so when all ranks have theirs, that save is no longer needed.
-            (world or self._world).greatest([0])
-        self._buffers.save(common, part, place["step"], urgent=is_last or is_urgent or any(self._every))
-        self._is_prepared = not is_last
-        if size and not is_last:
-            self._buffers.prepare(size)
-        self._saved_at = time.monotonic()
-        self._cost, self.is_due = self._saved_at - began, False
-        self._voted_at += self._cost
+        comparison = self._compare(capture or self._capture(), world or self._world)
+        self._write(comparison, place or self._place(), is_last=is_last, is_urgent=is_urgent)
 
     def _prepare(self) -> None:
         """Ask for a buffer for the first save, if this rank has anything to save."""
@@ -140,32 +121,41 @@ class Saver:
         if size:
             self._buffers.prepare(size)
 
-    def _plans(
-        self, capture: CapturedState, place: LoopPosition, world: Collectives | StoreCollectives
-    ) -> tuple[SnapshotPlan | None, SnapshotPlan | None]:
-        """Compare the ranks' states, and lay out the common part and this rank's own, as far as it saves them."""
+    def _compare(
+        self, capture: CapturedState, world: Collectives | StoreCollectives, vote: SaveVote | None = None
+    ) -> StateComparison:
         self._is_sharded = self._is_sharded or is_sharded(capture.states)
-        listed = SnapshotPlan(capture.states if self._is_sharded else {})
-        part = parts.plan_part(listed.shards, world.size)
-        checksums = ranks.checksums_of(capture.states) if world.size > 1 else {}
-        layout = parts.layout_checksum(listed.shards)
-        ours = _RankSummary(self._saves_common, checksums, self._is_sharded, part.size, layout, listed.scattered)
-        said = [one.split(b"\n", 1) for one in world.gathered(json.dumps(ours).encode() + b"\n" + capture.generators)]
-        summaries = [_RankSummary(*json.loads(summary)) for summary, _ in said]
-        if any(summary.layout != layout for summary in summaries):
-            refusals.refuse_layouts(listed.shards, world)
-        self._is_sharded = any(summary.is_sharded for summary in summaries)
-        differing = ranks.own_parts(capture.states, [one.checksums for one in summaries]) if checksums else {}
-        receivers = [rank for rank, summary in enumerate(summaries) if summary.saves_common]
-        by_rank = world.collected(SnapshotPlan(differing, named_as=listed), receivers) if differing else []
-        common = None
-        if self._saves_common:
-            beside = {PLACE: place, GENERATORS: [drawn for _, drawn in said], RANKS: by_rank}
-            all_parts = _all_parts(summaries) if self._is_sharded else None
-            common = SnapshotPlan(capture.states | beside, self._launcher.invocation.arguments, all_parts, listed)
-        return common, part if self._is_sharded else None
+        return StateComparison(
+            capture,
+            world,
+            saves_common=self._saves_common,
+            is_sharded=self._is_sharded,
+            has_metrics=self.metrics.has_unpooled,
+            vote=vote,
+        )
 
-    def _vote(self, must_stop: bool, is_accumulating: bool = False) -> SaveVote:
+    def _write(self, comparison: StateComparison, place: LoopPosition, *, is_last: bool, is_urgent: bool) -> None:
+        """Save what has been compared. Every rank has to call this."""
+        began, world = time.monotonic(), comparison.world
+        if comparison.has_metrics:
+            self.metrics.pool(world)
+        common, part = comparison.plans(place, self._launcher.invocation.arguments)
+        size = self._buffers.take(common, part)
+        if part and self._has_peers:
+            # The buffers still hold the save before last. A node lends them only once it has a copy of its neighbour's
+            # last parts, so when all ranks have theirs, that save is no longer needed.
+            world.greatest([0])
+        self._buffers.save(common, part, place["step"], urgent=is_last or is_urgent or any(self._every))
+        self._is_prepared = not is_last
+        if size and not is_last:
+            self._buffers.prepare(size)
+        self._saved_at = time.monotonic()
+        self._cost = self._saved_at - began + comparison.own_seconds
+        self._voted_at += self._saved_at - began
+        self.is_due = self._expects_save = False
+
+    def _vote(self, must_stop: bool, is_accumulating: bool) -> tuple[SaveVote, StateComparison | None]:
+        """Return what the ranks agree on. If a save is expected, they compare their states in the same collective."""
         now, lacks_buffer = time.monotonic(), self._buffers.is_awaited()
         ours = SaveVote(
             must_stop,
@@ -175,16 +165,17 @@ class Saver:
             now - self._saved_at,
             self._cost,
         )
-        agreed = SaveVote(*self._world.greatest(ours))
-        self._stride = self._steps_left = pace.next_stride(self._stride, agreed.step_seconds)
-        self._voted_at = time.monotonic()
-        self._launcher.progress.values[ProgressField.WAITED] += self._voted_at - now
-        return agreed
+        comparison = self._compare(self._capture(), self._world, ours) if self._expects_save else None
+        agreed = comparison.agreed() if comparison else SaveVote(*self._world.greatest(ours))
+        self._expects_save, self._voted_at = False, time.monotonic()
+        waited = self._voted_at - now - (comparison.own_seconds if comparison else 0)
+        self._launcher.progress.values[ProgressField.WAITED] += waited
+        return agreed, comparison
 
-
-def _all_parts(summaries: list[_RankSummary]) -> PartsSummary:
-    scattered = {
-        name: sorted((entry for summary in summaries for entry in summary.scattered[name]), key=lambda entry: entry[0])
-        for name in summaries[0].scattered
-    }
-    return PartsSummary([summary.part_size for summary in summaries], scattered)
+    def _plan_next_vote(self, step_seconds: float, seconds_to_save: float) -> None:
+        """Put the next vote at the step at which a save will be due, if that is soon enough."""
+        self._longest_stride = pace.next_stride(self._longest_stride, step_seconds)
+        steps_to_save = seconds_to_save / max(step_seconds, pace.LEAST_STEP_SECONDS)
+        self._expects_save = steps_to_save <= self._longest_stride
+        stride = max(math.ceil(steps_to_save), 1) if self._expects_save else self._longest_stride
+        self._stride = self._steps_left = stride

@@ -19,19 +19,20 @@ _LOST_PARENTS = "5 times in a row"
 
 class Elastic(Job):
     kind, batch_size, rate, momentum = "elastic", 8, 0.005, 0.5
+    slopes = np.array([[1.0, -2.0, 3.0, 0.5]])  # a row for each output
 
     def __init__(self, *args):
         super().__init__(*args)
         self.epochs = math.ceil(4 * self.length)
         self.x = np.random.default_rng(self.rng.randrange(1000)).normal(size=(161, 4))  # the last batch has one sample
-        self.y = self.x @ [1.0, -2.0, 3.0, 0.5]
+        self.y = self.x @ self.slopes.T
         save_file({"x": self.x, "y": self.y}, self.folder / "data.safetensors")
 
     def command(self):
         nodes, workers = self.rng.choice([("1", 2), ("1:2", 1), ("1:2", 2), ("2", 1), ("2:3", 1)])
         flags = (f"--nnodes={nodes}", f"--nproc-per-node={workers}", "--max-restarts=1000", f"--name={self.name}")
         numbers = (self.epochs, self.batch_size, self.rate, self.momentum)
-        return ["launch", *flags, PROGRAMS / "elastic.py", self.folder, *numbers]
+        return ["launch", *flags, PROGRAMS / "elastic.py", self.folder, *numbers, self.kind]
 
     def saved(self):
         steps = re.findall(r"checkpoints/step-(\d+)-", " ".join(self.outputs()))
@@ -48,18 +49,26 @@ class Elastic(Job):
         self.findings.checked(1, "samples, each trained on once an epoch", result["counts"].size)
         if wrong := np.count_nonzero(result["counts"] != 1):
             self.violate(1, f"{wrong} times, a sample was missed in an epoch or trained on again")
-        elif not np.allclose(result["weight"][0], self.replay(result["steps"]), rtol=0, atol=1e-6):
+        elif not np.allclose(result["weight"], self.replay(result["steps"]), rtol=0, atol=1e-6):
             self.violate(1, "its weights differ from those of unbroken training on the same batches")
 
     def replay(self, steps):
         """`steps` says when each sample was trained on, by epoch."""
-        weight, velocity = np.zeros((2, self.x.shape[1]))
+        weight, velocity = np.zeros((2, *self.slopes.shape))
         for step in range(steps.max() + 1):
             batch = np.nonzero(steps == step)[1]
-            gradient = 2 * self.x[batch].T @ (self.x[batch] @ weight - self.y[batch]) / max(len(batch), 1)
+            errors = self.x[batch] @ weight.T - self.y[batch]
+            gradient = 2 * errors.T @ self.x[batch] / max(errors.size, 1)
             velocity = self.momentum * velocity + gradient
             weight = weight - self.rate * velocity
         return weight
+
+
+class Sharded(Elastic):
+    """Under FSDP2. The five rows of its weight do not divide evenly among its ranks."""
+
+    kind, rate = "sharded", 0.025
+    slopes = np.arange(-10.0, 10.0).reshape(5, 4) / 4
 
 
 class Custom(Job):

@@ -9,9 +9,9 @@ from covey.protocol.client.link import Unavailable
 from tests.chaos import watch
 from tests.chaos.faults import HOST_ROLES, Faults
 from tests.chaos.federated_kinds import Device, Federated, Flower, Private, Secure
-from tests.chaos.kinds import Custom, Elastic
+from tests.chaos.kinds import Custom, Elastic, Sharded
 
-KINDS = {kind.kind: kind for kind in (Federated, Secure, Private, Device, Flower, Elastic, Custom)}
+KINDS = {kind.kind: kind for kind in (Federated, Secure, Private, Device, Flower, Elastic, Sharded, Custom)}
 _TICK_SECONDS, _LOOK_SECONDS = 0.05, 2.0
 _LULL_SECONDS = 75.0  # a job that has not moved for so long gets calm, or the next fault might hide that it is stuck
 _STUCK_SECONDS = 150.0  # of that calm

@@ -97,10 +97,10 @@ def test_progress_must_not_go_back(make, findings):
 def test_an_elastic_job_must_train_on_each_sample_once(make, findings):
     job = make(Elastic)
     steps = np.arange(len(job.x))[None] // 8
-    result = {"counts": np.ones_like(steps), "steps": steps, "weight": job.replay(steps)[None]}
+    result = {"counts": np.ones_like(steps), "steps": steps, "weight": job.replay(steps)}
     job.judge_result(result)
     assert not found(findings)
-    job.judge_result(result | {"weight": job.replay(np.minimum(steps, 19))[None]})
+    job.judge_result(result | {"weight": job.replay(np.minimum(steps, 19))})
     assert found(findings).startswith("1 its weights differ")
     result["counts"][0, :2] = 0, 2
     job.judge_result(result)

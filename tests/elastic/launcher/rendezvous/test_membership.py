@@ -124,3 +124,18 @@ def test_any_text_is_read_or_refused():
             assert settings.host.encode("idna")
             assert 0 < settings.port < 2**16
             assert settings.join_timeout >= 0
+
+
+def test_a_late_node_that_never_reaches_the_first_is_turned_away_alone():
+    terms = JobTerms(1, "x", 1, 2)
+    membership, host, late = Membership(terms, 0, 0), node("a", terms, is_host=True, attempts=1), node("b", terms)
+    formed = []
+    for now in range(20):
+        is_broken = formed and len(formed[-1].members) == 2
+        for one in (host, late):
+            membership.hear(replace(one, done_with=len(formed) - (not is_broken)), now)
+        formed += filter(None, [membership.next_generation(now)])
+    assert [len(one.members) for one in formed] == [2, 2, 1]
+    assert "cannot reach a" in membership.mismatch(late)
+    assert not membership.mismatch(host)
+    assert not membership.verdict()

@@ -148,6 +148,18 @@ def test_a_command_that_does_not_fit_is_refused_and_the_job_goes_on(nodes):
     assert "0 restarts" in ended(job[1])[1]
 
 
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+def test_a_late_node_that_cannot_be_reached_is_turned_away_and_the_job_is_not_disturbed(nodes):
+    flags = ["--rdzv-conf=last_call_timeout=0", "show.py", HOLD]
+    host = nodes.ranked("a", 0, *flags, count="1:2", env=launcher_timeouts(report=0.1))
+    assert host.stdout.readline()
+    # It listens for IPv6 alone, and this address leads to IPv4's loopback.
+    late = nodes.ranked("b", 1, "--local-addr=0:0:0:0:0:ffff:7f00:1", *flags, count="1:2")
+    assert "cannot reach this node" in ended(late, 2)[1]
+    (nodes.folder / "go").touch()
+    assert not ended(host)[0]  # its worker was not started again
+
+
 def test_srun_does_not_submit_a_job_from_each_node_to_a_coordinator(nodes):
     env = {"COVEY_SERVER": f"http://127.0.0.1:{nodes.port}", "SLURM_STEP_NUM_NODES": "2"}
     command = nodes.start("a", "--nnodes=2", "--rdzv-backend=c10d", nodes.endpoint, "show.py", env=env)

@@ -11,6 +11,7 @@ from covey.coordinator.federated import resuming
 from covey.coordinator.job_files import job_secrets
 from covey.coordinator.job_files.archive import TooManyFiles
 from covey.coordinator.scheduling.progress import ReplicaPhase
+from covey.coordinator.stack_requests import MAX_ASKED
 from covey.coordinator.store import events, jobs
 from covey.coordinator.store.database import Conflict
 from covey.core.errors import UsageError, sample
@@ -117,6 +118,8 @@ async def stacks(context: Submitter, id: Id) -> list[NodeStacks]:
     running = [one for one in scheduler.assignments.of_job(id) if one.replica.phase is ReplicaPhase.RUNNING]
     if not (gang and running):
         raise Conflict(f"job {id} has no workers running; its state is {job.state}")
+    if any(one.replica.notices.count(Notice.STACKS_WANTED) >= MAX_ASKED for one in running):
+        raise Conflict(f"a node of job {id} has been asked for its stacks {MAX_ASKED:,} times, which is the most")
     with coordinator.stack_requests.opened([one.id for one in running]) as request:
         gang.notify(Notice.STACKS_WANTED, [one.rank for one in running])
         await scheduler.save()

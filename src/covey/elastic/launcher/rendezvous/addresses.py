@@ -53,3 +53,13 @@ def listen_at(address: str | None, port: int) -> socket.socket:
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
     family = socket.AF_INET6 if ":" in (address or "") else socket.AF_INET
     return socket.create_server((address or "", port), family=family, backlog=4096)
+
+
+async def is_reachable(host: str, port: int, seconds: float) -> bool:
+    """Whether something takes a connection there within so long."""
+    with suppress(OSError, ValueError):
+        async with asyncio.timeout(seconds):
+            _, writer = await asyncio.open_connection(host, port)
+        writer.close()
+        return True
+    return False

@@ -10,6 +10,8 @@ from covey.elastic.messages.peers import MemberAddress
 from covey.elastic.messages.rendezvous import ExitOrder, GenerationPlanned, JobIdentity, JobTerms, NodeReport
 
 _MOST_FALSE_STARTS = 4  # generations in a row, of the same nodes, that have never started their workers
+_LATE_FALSE_STARTS = 2  # after which those that have come late are turned away
+PORT_ADVICE = "nodes need every TCP port of each other, and --local-addr gives a node another address"
 
 
 class Membership:
@@ -30,6 +32,7 @@ class Membership:
         self._broken_at: float | None = None
         self._regrouped_at = 0.0
         self._unfit: dict[str, str] = {}
+        self._turned_away: dict[str, str] = {}
         self._errors: dict[str, ExitOrder] = {}  # by node, and also of those that have left
         self._verdict: ExitOrder | None = None
         self._has_finished = False  # on some node, so that only the leader's last write is left
@@ -47,7 +50,15 @@ class Membership:
             return "a new job has begun there in place of this node's; start this command again to join it"
         if self.job and self.job.home_key not in ("", node.home_key):
             return f"the nodes there share a home folder with a key, and this one does not; give all a {KEY_VARIABLE}"
-        return None
+        return self._turned_away.get(node.id)
+
+    def is_late(self, node: NodeReport) -> bool:
+        """Whether the job has started its workers, and this node has had no part in that."""
+        return bool(self._attempts and not (node.attempts or node.is_host))
+
+    def is_member(self, node: NodeReport) -> bool:
+        """Whether a node is in the latest generation."""
+        return node.id in self._member_ids()
 
     def common_home_key(self) -> str:
         """Return the fingerprint of the home key if several nodes have met and all have the same, or else nothing."""
@@ -122,6 +133,13 @@ class Membership:
         if not chosen:
             return None
         self._false_starts = self._false_starts + 1 if is_same else 0
+        late = [node.id for node in chosen[1:] if self.is_late(node)]
+        if late and self._false_starts >= _LATE_FALSE_STARTS:
+            first = chosen[0]
+            why = f"this node cannot reach {first.name} at {first.host}, port {first.port}; {PORT_ADVICE}"
+            self._turned_away |= dict.fromkeys(late, why)
+            self._false_starts = 0
+            return None
         self._number += 1
         self._broken_at = None
         members = [MemberAddress(node.id, node.name, node.host, node.port) for node in chosen]
@@ -144,8 +162,8 @@ class Membership:
             first = self._generation.members[0]
             return ExitOrder(
                 FAILED,
-                f"the nodes have met, but not all can reach {first.node} at {first.host}, port {first.port}; they need "
-                "every TCP port of each other, and --local-addr gives a node another address",
+                f"the nodes have met, but not all can reach {first.node} at {first.host}, port {first.port}; "
+                + PORT_ADVICE,
             )
         return None
 
@@ -177,7 +195,8 @@ class Membership:
         return sorted(chosen, key=lambda node: (node.rank or 0, not node.is_host, node.name))
 
     def _usable(self) -> list[NodeReport]:
-        return [node for node in self.nodes.values() if not node.ending and node.id not in self._unfit]
+        left_out = self._unfit.keys() | self._turned_away.keys()
+        return [node for node in self.nodes.values() if not node.ending and node.id not in left_out]
 
     def _member_ids(self) -> list[str]:
         return [member.id for member in self._generation.members] if self._generation else []

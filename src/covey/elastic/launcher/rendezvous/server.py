@@ -9,8 +9,8 @@ from covey.core.console.repeated_errors import RepeatFilter
 from covey.core.console.reporting import BAD_USAGE
 from covey.core.console.terminal import say
 from covey.elastic.launcher.peers.connection import HEARTBEAT_SECONDS, PeerConnection, PeerLost, accept_peers
-from covey.elastic.launcher.rendezvous.addresses import is_loopback, outward_address, plain
-from covey.elastic.launcher.rendezvous.membership import Membership
+from covey.elastic.launcher.rendezvous.addresses import is_loopback, is_reachable, outward_address, plain
+from covey.elastic.launcher.rendezvous.membership import PORT_ADVICE, Membership
 from covey.elastic.launcher.rendezvous.settings import RendezvousSettings
 from covey.elastic.messages.rendezvous import ExitOrder, FromRendezvous, NodeAdmitted, NodeReport, RendezvousStatus
 
@@ -111,14 +111,20 @@ class RendezvousServer:
         return None
 
     async def _listen(self, node: NodeReport, connection: PeerConnection) -> str:
-        """Pass a node's reports on until it is lost. Return the refusal if it turns out to be of another job."""
+        """Pass a node's reports on until it is lost. Return the refusal if it is of another job, or out of reach."""
         id = node.id
         if id in self._connections:  # it has lost that connection before we have
             self._connections[id].close()
         self._connections[id] = connection
         self._admitted.discard(id)
+        is_reached = False
         try:
             while not (refusal := self._membership.mismatch(node)):
+                is_new = self._membership.is_late(node) and not self._membership.is_member(node)
+                if is_new and node.port and not is_reached:  # before the others stop their workers for it
+                    is_reached = await is_reachable(node.host, node.port, self._silence)
+                    if not is_reached:
+                        return f"the job cannot reach this node at {node.host}, port {node.port}; {PORT_ADVICE}"
                 if node.id != id or self._connections.get(id) is not connection:
                     raise PeerLost
                 self._membership.hear(node, time.monotonic())

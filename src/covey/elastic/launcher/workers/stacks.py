@@ -16,6 +16,7 @@ from covey.elastic.launcher.workers.worker import ALL_STACKS_SIGNAL, MAIN_STACK_
 
 _LOOK_SECONDS, _ANSWER_SECONDS = 0.05, 1.0
 _MOST_BYTES = 64 << 10
+_MOST_KEPT_BYTES = 1 << 20  # of earlier answers, which stay in memory
 
 
 async def stack_of(fork: ForkedProcess, *, wakes: bool = False, all_threads: bool = False) -> str:
@@ -31,6 +32,9 @@ async def stack_of(fork: ForkedProcess, *, wakes: bool = False, all_threads: boo
         return "  (it is starting, is ending, or runs another program)"
     with os.fdopen(os.dup(fork.stacks), "rb") as file:  # since the fork may be ended meanwhile
         fd, give_up = file.fileno(), time.monotonic() + _ANSWER_SECONDS
+        if os.fstat(fd).st_size > _MOST_KEPT_BYTES:
+            os.ftruncate(fd, 0)
+            os.lseek(fd, 0, os.SEEK_SET)  # which the worker's descriptor shares
         start, before, dump = os.fstat(fd).st_size, None, b""
         fork.signal(ALL_STACKS_SIGNAL if all_threads else MAIN_STACK_SIGNAL, *([signal.SIGCONT] if wakes else []))
         while (not dump or dump != before) and time.monotonic() < give_up:

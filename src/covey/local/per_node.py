@@ -1,11 +1,14 @@
 """Joining the job that one `covey launch` on each node forms."""
 
+import hashlib
 import os
 import signal
+import socket
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
@@ -13,15 +16,19 @@ from typing import NoReturn
 from covey.core.console.terminal import say
 from covey.core.process.hardware import interface_with
 from covey.core.process.supervisor import heeded_stop_signals
+from covey.elastic.launcher.files.journal import SETUP_FILE
 from covey.elastic.launcher.launcher import Launcher
 from covey.elastic.launcher.rendezvous.client import RendezvousClient
 from covey.elastic.launcher.rendezvous.keys import certificate_from, fingerprint, home_key, take_key
 from covey.elastic.launcher.rendezvous.launching import run_with_peers
 from covey.elastic.launcher.rendezvous.settings import RendezvousSettings
 from covey.elastic.launcher.settings import LauncherSettings
+from covey.elastic.messages.codec import encode
+from covey.elastic.messages.files import FileSharingSetup, JournalSetup
 from covey.elastic.messages.node import LaunchOutcome
 from covey.elastic.messages.rendezvous import JobIdentity
 from covey.local.shared_folder import SharedFolder
+from covey.protocol.states import OUTPUT_FOLDERS, WORK
 
 
 @dataclass(frozen=True)
@@ -47,10 +54,27 @@ class JoinedNode:
             options=replace(settings.options, master_port=0),  # the rendezvous has that port
             serves_state=self.key is not None,
             checks_arguments=self.begins_job,
-            checks_files_since=self.job.began_at if self.rendezvous.settings.checks_checkpoints else None,
         )
         left = timeout and max(timeout - self.met_in, 1e-3)
-        return await run_with_peers(settings, left, self.rendezvous, certificate_from(self.key))
+        with ExitStack() as stack:
+            if self.rendezvous.settings.checks_checkpoints and settings.options.run_as == "program":
+                settings = replace(settings, checks_files_since=self.job.began_at)
+            elif self.rendezvous.settings.checks_checkpoints:
+                settings = replace(settings, sharing=stack.enter_context(self._sharing()))
+            return await run_with_peers(settings, left, self.rendezvous, certificate_from(self.key))
+
+    @contextmanager
+    def _sharing(self) -> Iterator[FileSharingSetup]:
+        """Have the workers keep a journal of their files. It stays while this command could rejoin the job."""
+        out = self.out.resolve()
+        folders = {name: out / name for name in OUTPUT_FOLDERS} | {WORK: Path.cwd()}
+        place = hashlib.sha256(os.fsencode(f"{socket.gethostname()} {Path.cwd()}")).hexdigest()[:16]
+        journal = JournalSetup(folders, out / f".covey-written-{self.job.id}-{place}", out)
+        with tempfile.TemporaryDirectory(prefix="covey-") as scratch:
+            Path(scratch, SETUP_FILE).write_bytes(encode(journal))
+            yield FileSharingSetup(folders, {}, Path(scratch), journal)
+        if self.rendezvous.exit_order:
+            journal.path.unlink(missing_ok=True)
 
 
 @contextmanager

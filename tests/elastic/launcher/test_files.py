@@ -8,6 +8,7 @@ from itertools import product
 
 import pytest
 
+from covey.core.errors import CoveyError
 from covey.elastic.launcher.files.index import FileIndex
 from covey.elastic.launcher.files.planning import FilePlanner
 from covey.elastic.messages.files import EntryKind, FileSharingSetup, FilesListed, SharingRound
@@ -126,6 +127,41 @@ def test_a_torn_checkpoint_gives_way_to_a_whole_one(tmp_path):
     path.write_bytes(whole[:30])
     nodes.share()
     assert [tree(folder) for folder in nodes.folders] == [{"snapshot.pt": whole}] * 2
+
+
+def test_a_checkpoint_that_all_once_wrote_is_shared_when_one_writes_it_again(tmp_path):
+    nodes = Nodes(tmp_path, 2)
+    for folder in nodes.folders:
+        for name in ("best.pkl", "train.log"):
+            (folder / name).write_text(folder.name)
+    nodes.share(barrier=1)
+    for name in ("best.pkl", "train.log"):
+        (nodes.folders[0] / name).write_text("better")
+    nodes.share(barrier=2)
+    assert tree(nodes.folders[1]) == {"best.pkl": b"better", "train.log": b"1"}
+
+
+def test_no_file_is_written_through_a_link_that_leads_out(tmp_path):
+    nodes, outside = Nodes(tmp_path, 2), tmp_path / "outside"
+    for folder in (outside, nodes.folders[0] / "saved"):
+        folder.mkdir()
+        (folder / "model").write_text(folder.name)
+    (nodes.folders[1] / "saved").symlink_to(outside)
+    with pytest.raises(CoveyError, match="behind a link"):
+        nodes.share(barrier=1)
+    assert tree(outside) == {"model": b"outside"}
+
+
+def test_a_folder_is_not_replaced_while_it_has_files_that_the_other_node_never_saw(tmp_path):
+    nodes = Nodes(tmp_path, 2)
+    (nodes.folders[0] / "latest").mkdir()
+    nodes.share(barrier=1)
+    (nodes.folders[1] / "latest/part").write_text("only here")
+    (nodes.folders[0] / "latest").rmdir()
+    (nodes.folders[0] / "latest").symlink_to(".")
+    with pytest.raises(CoveyError, match="has files here"):
+        nodes.share(barrier=2)
+    assert (nodes.folders[1] / "latest/part").read_text() == "only here"
 
 
 def test_caches_and_credentials_stay_on_their_node(tmp_path):

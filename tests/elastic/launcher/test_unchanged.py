@@ -59,6 +59,19 @@ LIGHTNING = """
     print(f"rank {trainer.global_rank} of {trainer.world_size} has {model.weight.item():.3f}")
 """
 
+BEST = """
+    import os, torch
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    if dist.get_rank() == 0:
+        torch.save(os.environ["COVEY_ATTEMPT"], "best.pt")
+    dist.barrier()
+    print(f"rank {dist.get_rank()} has loaded", torch.load("best.pt"))
+    dist.barrier()
+"""
+RETRYING = ("--replicas=2", "--retries=1", "--restart-job-on-worker-restart")
+
 
 def test_a_trainer_resumes_and_loads_its_best_model_on_every_node(covey, cluster):
     join(cluster.start_server(), "a", "b")
@@ -75,3 +88,23 @@ def test_the_replicas_of_a_lightning_script_train_one_model(covey, cluster):
     done = cluster("submit", "--replicas=2", covey.write("train.py", LIGHTNING))
     for rank in range(2):
         assert f"rank {rank} of 2 has 1.500" in done.stdout + done.stderr
+
+
+def test_a_trainers_replicas_go_on_after_a_retry_and_all_end_with_its_best_model(covey, cluster):
+    cluster.start_server().start_nodes(2, "--accept=custom", "--cpu=1")
+    script = TRAINER.replace('"TORCHELASTIC_RESTART_COUNT"]) == (25, 1, "0")', '"COVEY_ATTEMPT"]) == (15, 1, "1")')
+    done = cluster("submit", *RETRYING, covey.write("train.py", script))
+    said = done.stdout + done.stderr
+    first, second = re.findall(r"one of 2, from out/checkpoint-10, has (\S+)", said)
+    assert "Could not locate the best model" in said  # so they were on two nodes
+    assert first == second
+    assert float(first) == pytest.approx(2.2, abs=0.2)
+
+
+def test_a_replica_never_loads_an_old_copy_of_what_another_has_written_anew(covey, cluster):
+    cluster.start_server().start_nodes(2, "--accept=custom", "--cpu=1")
+    done = cluster("submit", *RETRYING, covey.write("train.py", BEST), status=1)
+    said = done.stdout + done.stderr
+    assert "rank 0 wrote this, but it is not here" in said
+    assert "rank 0 has written best.pt anew, and this node has an older copy" in said
+    assert "rank 1 has loaded" not in said

@@ -24,7 +24,7 @@ from covey.elastic.launcher.storage.metrics_log import MetricsLog
 from covey.elastic.launcher.storage.snapshot_buffers import SnapshotBuffers
 from covey.elastic.launcher.worker_manager import WorkerManager
 from covey.elastic.launcher.workers import secret_variables
-from covey.elastic.messages.files import FilesRequest
+from covey.elastic.messages.files import CheckpointQuery, FilesRequest
 from covey.elastic.messages.node import GenerationFormed, LauncherStatus, LaunchOutcome
 from covey.elastic.messages.peers import (
     Greeting,
@@ -229,6 +229,8 @@ class Launcher:
                     await give_metrics(connection, self._memory.metrics, self._timeouts.silence)
                 case FilesRequest() if self._manager.files.index:
                     await give_files(connection, self._manager.files.index)
+                case CheckpointQuery() as query if self._manager.files.reads:
+                    await self._manager.files.reads.answer(connection, query)
                 case Hello(number) as hello:
                     async with asyncio.timeout(self._timeouts.silence):  # the caller may have heard of it before us
                         await self._until(lambda: self._leader and self._leader.number >= number)
@@ -237,8 +239,8 @@ class Launcher:
         return connection.close()
 
     def _may_answer(self, greeting: Greeting) -> bool:
-        """With no key, anyone can connect. Members can still be led, and can copy the metrics."""
-        is_member = isinstance(greeting, MetricsRequest) and any(
+        """With no key, anyone can connect. Members can still be led, copy the metrics and compare checkpoints."""
+        is_member = isinstance(greeting, MetricsRequest | CheckpointQuery) and any(
             member.id == greeting.member for member in self._generation.members
         )
         return self._settings.serves_state or is_member or isinstance(greeting, Hello)

@@ -46,6 +46,7 @@ class FileVersion:
     link: str = ""
     is_open: bool = False  # for writing
     is_torn: bool = False  # a checkpoint whose writer has died half way
+    is_state: bool | None = None  # whether training goes on from it. It is known only in a user's own folders
 
     def __post_init__(self) -> None:
         is_in_range = all(0 <= number < 2**63 for number in (self.modified, self.size)) and 0 <= self.mode <= 0o777
@@ -62,12 +63,60 @@ class ChosenVersion:
 
 
 @dataclass(frozen=True)
+class JournalSetup(Message):
+    """Where workers note what they write, if the folders are the user's own, and so hold more than the job's files."""
+
+    folders: dict[str, Path]  # the first that has a path gives it its name
+    path: Path
+    out: Path
+
+
+@dataclass(frozen=True)
+class JournalEntry(Message):
+    """A line of that journal: a worker is about to change what has this name, which is a full path outside the folders."""
+
+    attempt: int
+    name: str
+    is_made: bool  # so all that will be there is the job's work
+    source: str = ""  # the name that a folder has had so far
+
+
+@dataclass(frozen=True)
+class CheckpointOpened(Message):
+    """A worker is about to read a file that training may go on from. It waits for one byte, which lets it."""
+
+    attempt: int
+    rank: int
+    name: str
+    is_state: bool  # or else the job has written it in an earlier attempt
+
+
+@dataclass(frozen=True)
+class CheckpointQuery(Greeting):
+    """Asks another launcher whether its node has such a file too."""
+
+    member: str  # as in `MetricsRequest`
+    name: str
+    is_state: bool
+    fingerprint: str
+    writes: int  # how often the job has written it on the asker's node
+
+
+@dataclass(frozen=True)
+class CheckpointCompared(Message):
+    """The answer to a `CheckpointQuery`."""
+
+    verdict: Literal["same", "lacks", "differs"]
+
+
+@dataclass(frozen=True)
 class FileSharingSetup:
     """Which folders a node's launcher keeps the same as its peers'."""
 
     folders: dict[str, Path]  # by names that are the same on every node
     sent: dict[str, tuple[int, int, int]]  # the time, size and inode of each file that came with the job
     scratch: Path
+    journal: JournalSetup | None = None
 
 
 @dataclass(frozen=True)

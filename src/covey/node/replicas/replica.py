@@ -183,6 +183,8 @@ class Replica:
 
     def _with_unsent_file(self, detail: str) -> str:
         hint = unsent_file(self._log.tail(), self.workspace.working_folder.resolve())
+        if not hint and self.workspace.shared and self.order.rank and "Checkpoint file not found" in detail:
+            hint = "Replicas on different nodes do not see each other's new files; under `covey launch` they do."
         return f"{clipped(detail, 1600)}\n{hint}" if hint else detail
 
     def _program(self) -> Program:

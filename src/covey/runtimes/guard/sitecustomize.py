@@ -11,7 +11,6 @@ from __future__ import annotations  # a program may start any Python that the ma
 
 import errno
 import fcntl
-import functools
 import hashlib
 import json
 import os
@@ -23,28 +22,25 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.machinery import PathFinder
-from importlib.util import module_from_spec
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
 _OPENING_SECONDS = 1.0  # the longest wait for a replica that has said that it will write, and has yet to begin
 _LOCK = re.compile(r"((?<![bc])lock|lck|mutex|\.pid$)[^/]*$", re.IGNORECASE)  # it works only while it is one file
-# These open their files from compiled code, which raises no audit event. By module: the class, the function, and the
-# position and name of its parameter for the path.
-_COMPILED_WRITERS = {
-    "torch.serialization": ("", "_open_zipfile_writer", 0, "name_or_buffer"),
-    "safetensors": ("", "serialize_file", 1, "filename"),
-    "xgboost.core": ("Booster", "save_model", 1, "fname"),
-}
 
 
 class OverwriteGuard:
-    """`folders` say of each prefix of a path whether its files are guarded. The first that matches counts."""
+    """`folders` say of each prefix of a path whether its files are guarded. The first that matches counts.
 
-    def __init__(self, replica: str, versions: str, folders: list[tuple[str, bool]]) -> None:
+    `named` are the prefixes of which each node has a copy, by names that are the same on all.
+    """
+
+    def __init__(self, replica: str, versions: str, folders: list[tuple[str, bool]], named: dict[str, str]) -> None:
         self._replica, self._versions, self._folders = replica, versions, folders
         self._read: dict[str, list[int] | None] = {}  # the version of a recorded file that this process has last read
-        self._unwrapped = dict(_COMPILED_WRITERS)
+        self._libraries = _load("core/process/library_hooks.py").LibraryHooks(self._before)
+        self._copies = _load("runtimes/guard/covey_stale_copies.py").StaleCopyGuard(named)
         self._busy: set[int] = set()  # threads in `_take_over`, whose own calls or signal handlers would wait for it
 
     def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
@@ -54,25 +50,10 @@ class OverwriteGuard:
         elif event == "os.rename" and arguments[3] == -1:
             self._before(arguments[1], os.O_CREAT | os.O_TRUNC, is_renaming=True)
         elif event in ("import", "exec"):
-            for module in [name for name in self._unwrapped if name in sys.modules]:
-                self._wrap_writer(module)
-
-    def _wrap_writer(self, module: str) -> None:
-        """Wrap the module's function, if its import has got as far as that."""
-
-        def write(*arguments: Any, **options: Any) -> Any:
-            path = arguments[position] if len(arguments) > position else options.get(keyword)
-            if isinstance(path, (str, os.PathLike)):
-                self._before(path, os.O_CREAT | os.O_TRUNC)
-            return original(*arguments, **options)
-
-        class_name, name, position, keyword = _COMPILED_WRITERS[module]
-        owner = vars(sys.modules[module]).get(class_name) if class_name else sys.modules[module]
-        original: Any = owner and vars(owner).get(name)
-        if original and self._unwrapped.pop(module, None):
-            setattr(owner, name, functools.wraps(original)(write))
+            self._libraries.wrap_imported()
 
     def _before(self, given: Any, flags: int, *, is_renaming: bool = False) -> None:
+        self._copies.before_open(given, flags)
         with suppress(OSError, ValueError):  # the program's own call says what is wrong with its path
             is_writing = flags & os.O_CREAT
             path = (os.path.realpath if is_writing else os.path.abspath)(os.fsdecode(given))
@@ -145,6 +126,15 @@ def _stamp(path: str) -> list[int] | None:
         status = Path(path).stat()
         return [status.st_ino, status.st_mtime_ns, status.st_size]
     return None
+
+
+def _load(name: str) -> Any:
+    """Load one of Covey's files, though this Python may be unable to import the package."""
+    path = Path(__file__).parents[2] / name
+    spec: Any = spec_from_file_location(path.stem, path)
+    module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def _start() -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import re
 import signal
 import socket
@@ -46,13 +45,6 @@ SHARDED = """
         optimizer.step()
     assert loss < 1e-4
     dist.destroy_process_group()
-"""
-OWN_CHECKPOINT = """
-if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-    if os.environ["RANK"] == "0":
-        open(sys.argv[2], "w").close()
-        sys.exit(1)
-    time.sleep(60)
 """
 HOLD = "while not os.path.exists('../go'): time.sleep(0.02)"
 
@@ -188,20 +180,6 @@ def test_another_runs_folder_on_any_node_ends_all_commands(nodes, disk):
         stdout, stderr = ended(command, 2)
         assert "out holds another run" in stderr
         assert not stdout
-
-
-@pytest.mark.parametrize(
-    ("path", "conf", "status"),
-    [("snapshot.pt", "", 1), ("../shared.pt", "", 0), ("snapshot.pt", "check_checkpoints=false", 0)],
-)
-def test_no_restart_while_a_node_lacks_the_scripts_own_checkpoint(nodes, path, conf, status):
-    (nodes.folder / "b").mkdir()
-    (nodes.folder / "b/snapshot.pt").touch()
-    os.utime(nodes.folder / "b/snapshot.pt", (1, 1))  # an earlier job's
-    words = ["--max-restarts=3", f"--rdzv-conf={conf}", "show.py", OWN_CHECKPOINT, path]
-    for command in [nodes.ranked(disk, rank, *words) for rank, disk in enumerate("ab")]:
-        stderr = ended(command, status)[1]
-        assert ("(node 1) lacks 'snapshot.pt'" if status else "1 restart") in stderr
 
 
 @pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")

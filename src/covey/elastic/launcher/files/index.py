@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from covey.core import linux
+from covey.core.errors import CoveyError
 from covey.core.storage import files
 from covey.elastic.launcher.files import kinds
 from covey.elastic.launcher.files.watch import FolderWatch
@@ -41,6 +42,7 @@ class FileIndex:
         self.saved_at = 0.0  # when the script last wrote to a checkpoint, in seconds since the epoch
         self.open: set[str] = set()
         self.watch = FolderWatch()
+        self.staging = setup.scratch  # where fetched files wait
         self._stamps = dict(setup.sent)
         self._entries: dict[str, set[str]] = {}  # of each folder that is there
         self._adopted: set[FileVersion] = set()
@@ -53,6 +55,10 @@ class FileIndex:
     def is_unchanged(self, version: FileVersion, fd: int) -> bool:
         """Whether an open file is this version."""
         return self.versions.get(version.name) == version and self._stamps.get(version.name) == _stamp(os.fstat(fd))
+
+    def has(self, version: FileVersion) -> bool:
+        """Whether a version needs no fetching, although it was written on another node."""
+        return False
 
     def refresh(self) -> None:
         """Make a new version of whatever has changed."""
@@ -86,7 +92,8 @@ class FileIndex:
         made = [one for one in due if one.kind is not EntryKind.DELETED]
         made.sort(key=lambda one: (one.name.count("/") if one.kind is EntryKind.FOLDER else math.inf, one.modified))
         for version in (*deleted, *made):
-            self._put_in_place(version, fetched.get(version.name))
+            if self._check_way(version):
+                self._put_in_place(version, fetched.get(version.name))
             self._note(version)
         self.refresh()
 
@@ -111,7 +118,7 @@ class FileIndex:
             kind = _KINDS[stat.S_IFMT(status.st_mode)]
         except (OSError, KeyError):
             return self._note_gone(name)
-        if name not in siblings and _stays_here(name, path, kind):
+        if name not in siblings and stays_here(name, path, kind):
             return None
         if kind is not EntryKind.FOLDER:
             self._note_emptied(name)
@@ -168,6 +175,22 @@ class FileIndex:
                     return bool(linux.has_writer(file.fileno()))
         return False
 
+    def _check_way(self, version: FileVersion) -> bool:
+        """Return whether a version's place is free. Raise if it would destroy or bypass what this node has written."""
+        path, top = self.path_of(version.name), self._setup.folders[version.name.partition("/")[0]]
+        leads_out = not Path(os.path.realpath(path.parent)).is_relative_to(top.resolve())
+        if version.kind is EntryKind.DELETED:
+            return not leads_out
+        if leads_out:
+            raise CoveyError(f"another node has written {version.name}, which here lies behind a link to elsewhere")
+        inside = self._entries.get(version.name, ()) if version.kind is not EntryKind.FOLDER else ()
+        if any(os.path.lexists(self.path_of(name)) for name in inside):
+            raise CoveyError(f"another node has put a {version.kind} in place of {version.name}, which has files here")
+        return True
+
+    def _restamp(self, name: str) -> None:
+        self._stamps[name] = _stamp(self.path_of(name).lstat())
+
     def _put_in_place(self, version: FileVersion, content: Path | None) -> None:
         path = self.path_of(version.name)
         is_folder = path.is_dir() and not path.is_symlink()
@@ -191,7 +214,7 @@ class FileIndex:
             os.utime(content or path, ns=(version.modified, version.modified))
             if content:
                 _move(content, path)
-        self._stamps[version.name] = _stamp(path.lstat())
+        self._restamp(version.name)
 
     def _record(self, versions: Sequence[FileVersion], *, is_copy: bool) -> None:
         agreed = [one for one in versions if one.kind is EntryKind.FILE]
@@ -206,7 +229,8 @@ def _stamp(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_mtime_ns, status.st_size, status.st_ino
 
 
-def _stays_here(name: str, path: Path, kind: EntryKind) -> bool:
+def stays_here(name: str, path: Path, kind: EntryKind) -> bool:
+    """Whether something is never given to other nodes, as caches and credentials are not."""
     if not files.stays_inside(name) or _OURS.match(name) or path.name == _DRAFT:
         return True
     return packing.is_cache(str(path), kind is EntryKind.FOLDER) or is_credential_file(path.name)

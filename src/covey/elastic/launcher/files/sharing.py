@@ -17,7 +17,9 @@ from covey.core.storage.files import short_name
 from covey.elastic.launcher.files import kinds
 from covey.elastic.launcher.files.index import FileIndex
 from covey.elastic.launcher.files.planning import pieces
+from covey.elastic.launcher.files.reads import ReadChecker
 from covey.elastic.launcher.files.transfer import fetch_files
+from covey.elastic.launcher.files.written_index import WrittenIndex
 from covey.elastic.launcher.peers.connection import PeerConnection, PeerLost
 from covey.elastic.launcher.settings import BARRIER_SOCKET, LauncherSettings
 from covey.elastic.messages.codec import MalformedMessage, decode
@@ -46,7 +48,10 @@ class FileSharer:
 
     def __init__(self, settings: LauncherSettings, workers: int) -> None:
         self._setup, self._workers, self._silence = settings.sharing, workers, settings.timeouts.silence
-        self.index = FileIndex(self._setup, settings.id) if self._setup else None
+        self.index: FileIndex | None = None
+        if self._setup and settings.serves_state:
+            self.index = (WrittenIndex if self._setup.journal else FileIndex)(self._setup, settings.id)
+        self.reads = ReadChecker(settings) if self._setup and self._setup.journal else None
         self._disk = ThreadPoolExecutor(1)  # so that work on the index is done in turn, even if its caller is cancelled
         self._server: asyncio.Server | None = None
         self._attempt: int | None = None  # of the workers whose barriers count
@@ -69,6 +74,8 @@ class FileSharer:
 
     async def before_start(self, start: StartWorkers) -> None:
         """Return once every member has the same files."""
+        if self.reads:
+            await self.reads.begin(self._leader, self._generation, start.attempt)
         if not (self.index and self._setup):
             return
         index, members = self.index, self._generation.members
@@ -127,6 +134,8 @@ class FileSharer:
     def release_workers(self) -> None:
         """Hold the workers at no more barriers, since they are about to end."""
         self._attempt = None
+        if self.reads:
+            self.reads.end()
         if self._sharing:
             self._sharing.cancel()
         while self._waiting:
@@ -192,7 +201,7 @@ class FileSharer:
         for one in plan:
             if one.version.kind is EntryKind.FILE and index.versions.get(one.version.name) != one.version:
                 wanted[one.holder].append(one.version)
-        staging = tempfile.TemporaryDirectory(dir=self._setup.scratch, ignore_cleanup_errors=True)
+        staging = tempfile.TemporaryDirectory(prefix=".covey-", dir=index.staging, ignore_cleanup_errors=True)
         fetched: dict[str, Path | None] = {}
         try:
             for holder, versions in wanted.items():

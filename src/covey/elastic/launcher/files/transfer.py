@@ -1,6 +1,7 @@
 """Copying a script's files from one launcher to another."""
 
 import asyncio
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -21,9 +22,8 @@ async def give_files(connection: PeerConnection, index: FileIndex) -> None:
     while True:
         wanted = await connection.receive(FileWanted)
         version, file = wanted.version, None
-        if index.versions.get(version.name) == version:
-            with suppress(OSError):
-                file = index.path_of(version.name).open("rb")
+        if version.kind is EntryKind.FILE and index.versions.get(version.name) == version:
+            file = _open_unchanged(index, version)
         if not file:
             connection.send(FileAnswer("changed"))
             continue
@@ -41,6 +41,9 @@ async def fetch_files(
     connection.send(FilesRequest())
     fetched: dict[str, Path | None] = {}
     for number, version in enumerate(versions):
+        if index.has(version):
+            fetched[version.name] = None
+            continue
         own = index.versions.get(version.name)
         may_be_same = own and own.kind is EntryKind.FILE and own.size == version.size > _PIECE_BYTES
         digest = await _digest(index.path_of(version.name)) if may_be_same else ""
@@ -54,6 +57,16 @@ async def fetch_files(
         if answer.status == "same":
             fetched[version.name] = content
     return fetched
+
+
+def _open_unchanged(index: FileIndex, version: FileVersion) -> BinaryIO | None:
+    """Not a byte is sent of what has taken the file's place, such as a link to elsewhere. A pipe would block."""
+    with suppress(OSError):
+        fd = os.open(index.path_of(version.name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        if index.is_unchanged(version, fd):
+            return os.fdopen(fd, "rb")
+        os.close(fd)
+    return None
 
 
 async def _digest(path: Path) -> str:

@@ -1,22 +1,19 @@
-"""Finding out that a script's own checkpoint is out of one node's reach, where launchers copy none of its files.
+"""Finding out that a script's own checkpoint is out of one node's reach, under `--no-python`.
+
+Launchers cannot follow what such a program reads and writes, so they search for its checkpoints.
 
 Most scripts go on from their checkpoint if it is there, and otherwise start afresh. Their ranks would then differ.
 """
 
 import os
-import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 
 from covey.elastic.launcher.files import kinds
 from covey.elastic.messages.peers import ScriptCheckpoint
 
-# The working folder may hold whole data sets, and a restart waits for the search.
-_SEARCH_SECONDS = 0.25
-_MOST_ENTRIES = 2000  # of one folder
 _CLOCK_SLACK_SECONDS = 2.0
 
 
@@ -44,12 +41,11 @@ def refusal(checkpoint: ScriptCheckpoint) -> str:
 
 
 def _checkpoints_below(tops: Sequence[Path]) -> Iterator[Path]:
-    """Search breadth first, until the time is up."""
     yield from filter(_is_checkpoint, tops)
-    folders, give_up = deque(tops), time.monotonic() + _SEARCH_SECONDS
-    while folders and time.monotonic() < give_up:
+    folders = deque(tops)
+    while folders:
         with suppress(OSError, ValueError), os.scandir(folders.popleft()) as entries:
-            for entry in islice(entries, _MOST_ENTRIES):
+            for entry in entries:
                 if entry.name.startswith(".") or entry.name in ("__pycache__", "site-packages"):
                     continue
                 if entry.is_dir(follow_symlinks=False):

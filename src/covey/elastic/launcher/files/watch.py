@@ -27,8 +27,13 @@ class FolderWatch:
             except (FileNotFoundError, PermissionError):
                 pass
             except OSError:
-                self.is_complete = False
-                os.close(self._fd)  # which gives the user's watches back
+                self.close()
+
+    def close(self) -> None:
+        """Stop watching, which gives the user's watches back."""
+        if self.is_complete:
+            self.is_complete = False
+            os.close(self._fd)
 
     def changes(self) -> dict[str, bool] | None:
         """Return the names that have changed, each with whether it was written to, or None if any may have."""

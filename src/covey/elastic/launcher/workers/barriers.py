@@ -69,7 +69,8 @@ def _sharing(barrier: Callable[..., Any], distributed: ModuleType, launcher: Pat
         pid, world, passed = _worker
         given = signature.bind(*args, **options).arguments
         if os.getpid() == pid and distributed.get_world_size(given.get("group")) == world:
-            with suppress(ConnectionError), socket.socket(socket.AF_UNIX) as connection:
+            # There is no socket if the launchers share no files.
+            with suppress(ConnectionError, FileNotFoundError), socket.socket(socket.AF_UNIX) as connection:
                 connection.settimeout(None)
                 with short_name(launcher) as name:
                     connection.connect(name)

@@ -23,7 +23,7 @@ from covey.core.process.keeper import STOP_SIGNALS, USER_SIGNALS
 from covey.core.process.supervisor import fork_tree
 from covey.core.sources import files_of
 from covey.elastic.channel import Channel
-from covey.elastic.launcher.workers import barriers, frameworks, worker
+from covey.elastic.launcher.workers import barriers, file_use, frameworks, worker
 from covey.elastic.launcher.workers.imports import Import, Prelude, VariableAssignment, prelude_of
 from covey.elastic.messages.workers import PER_WORKER, ForkRequest, ImportsDone, UnsharedImport, WarmParentSetup
 
@@ -44,6 +44,7 @@ def main() -> None:
     os._exit = worker.conclude_and_exit  # before any module of the script's can import it by name
     if setup.barrier_socket:
         barriers.wrap_barriers(Path(setup.barrier_socket))
+        file_use.follow(Path(setup.barrier_socket).parent)
     path, root = _enter(entry, setup.run_as)
     prelude = Prelude() if setup.cold_start or not path else prelude_of(path, root)
     with full_collections_put_off():

@@ -22,7 +22,7 @@ from covey.core.process.memory_limit import NO_MEMORY
 from covey.core.secrets import arguments, masking
 from covey.elastic import launcher_connection
 from covey.elastic.channel import Channel
-from covey.elastic.launcher.workers import barriers, frameworks, secret_variables
+from covey.elastic.launcher.workers import barriers, file_use, frameworks, secret_variables
 from covey.elastic.launcher_connection import ExitKind, Invocation, LauncherConnection
 from covey.elastic.messages.workers import (
     BecomeStore,
@@ -79,6 +79,7 @@ def serve(
     os.environ.update(order.variables)
     if not order.is_probe:
         barriers.become_worker()
+        file_use.become_worker()
     _reseed()
     frameworks.set_ranks()
     snapshot = files[0] if files else None

@@ -43,7 +43,8 @@ class SharedFolders:
         folders += [(self._folder, False), (self._top, True), (self._ours, False)]
         folders.sort(key=lambda pair: -len(pair[0].parts))
         prefixes = [(f"{path}/", is_guarded) for path, is_guarded in folders]
-        settings = {"replica": replica, "versions": str(self.versions), "folders": prefixes}
+        named = {name: f"{self._out / name}/" for name in OUTPUT_FOLDERS} | {WORK: f"{self._top}/"}
+        settings = {"replica": replica, "versions": str(self.versions), "folders": prefixes, "named": named}
         return {"COVEY_SHARED_FOLDERS": json.dumps(settings)}
 
     def settle(self, first: str, comes_back: Callable[[str], bool]) -> Iterator[str]:

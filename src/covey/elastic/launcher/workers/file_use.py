@@ -1,0 +1,135 @@
+"""Following which files a worker writes, and which checkpoints it reads, where it runs in the user's own folders."""
+
+import os
+import re
+import socket
+import sys
+import threading
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from covey.core.process.library_hooks import LibraryHooks
+from covey.core.storage.files import short_name
+from covey.elastic.launcher.files import kinds
+from covey.elastic.launcher.files.journal import READS_SOCKET, SETUP_FILE, WriteJournal
+from covey.elastic.messages.codec import decode, encode
+from covey.elastic.messages.files import CheckpointOpened, JournalEntry, JournalSetup
+
+# By audit event: the positions of the path and of its folder's descriptor, and whether the path is made.
+_CHANGES = {
+    "os.mkdir": (0, 2, True),
+    "os.symlink": (1, 2, True),
+    "os.link": (1, 3, True),
+    "os.remove": (0, 1, False),
+    "os.rmdir": (0, 1, False),
+}
+_EVENTS = {"open", "os.rename", "import", "exec", *_CHANGES}
+_NO_STATE = re.compile(
+    r"\.(pyc?|so|lock)$|^/(dev|proc|sys)/|/((site|dist)-packages|\.cache|hub/checkpoints|(models|datasets)--[^/]*)/"
+)
+_MOST_PEEKS = 16  # in vain, into one folder's files. One with more is a data set
+_recorder: "FileRecorder | None" = None
+
+
+def follow(scratch: Path) -> None:
+    """Install the hooks, if the launcher keeps a journal. Call it before the script's imports."""
+    global _recorder
+    if (scratch / SETUP_FILE).exists():
+        _recorder = FileRecorder(decode((scratch / SETUP_FILE).read_bytes(), JournalSetup), scratch / READS_SOCKET)
+        sys.addaudithook(_recorder.hear)
+
+
+def become_worker() -> None:
+    """Have this process's files count. Call it once its variables are set."""
+    if _recorder:
+        _recorder.begin()
+
+
+class FileRecorder:
+    """Notes each change in the journal, and asks the launcher before each checkpoint is read."""
+
+    def __init__(self, setup: JournalSetup, launcher: Path) -> None:
+        self._journal, self._launcher = WriteJournal(setup), launcher
+        self._libraries = LibraryHooks(lambda path, flags: self.hear("open", (path, None, flags)))
+        self._attempt: int | None = None
+        self._peeks: Counter[str] = Counter()
+        self._busy: set[int] = set()  # the threads whose events are our own
+
+    def begin(self) -> None:
+        """Begin to record, as a worker."""
+        self._journal.follow()
+        self._libraries.wrap_imported()
+        self._rank, self._has_peers = int(os.environ["RANK"]), int(os.environ["GROUP_WORLD_SIZE"]) > 1
+        self._attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+
+    def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """The audit hook."""
+        if event not in _EVENTS:
+            return
+        if event in ("import", "exec"):
+            self._libraries.wrap_imported()
+        elif self._attempt is not None and threading.get_ident() not in self._busy:
+            self._busy.add(threading.get_ident())
+            try:
+                with suppress(OSError, ValueError, TypeError):  # the script's own call says what is wrong with a path
+                    self._take(self._attempt, event, arguments)
+            finally:
+                self._busy.discard(threading.get_ident())
+
+    def _take(self, attempt: int, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "os.rename":
+            source = _full(arguments[0], arguments[2])
+            self._note(attempt, source, is_made=False)
+            if os.path.lexists(source):
+                moved = self._journal.name_of(source) if Path(source).is_dir() else ""
+                self._note(attempt, _full(arguments[1], arguments[3]), is_made=True, source=moved)
+        elif event != "open":
+            at, folder_at, is_made = _CHANGES[event]
+            path = _full(arguments[at], arguments[folder_at])
+            if os.path.lexists(path) != is_made:
+                self._note(attempt, path, is_made=is_made)
+        elif not isinstance(arguments[0], int):
+            path, flags = _full(arguments[0]), arguments[2]
+            if flags & os.O_ACCMODE == os.O_RDONLY:
+                self._before_reading(attempt, path)
+            elif not path.startswith(("/dev/", "/proc/")):
+                is_there = os.path.lexists(path)
+                is_made = bool(flags & os.O_TRUNC and os.access(path, os.W_OK) if is_there else flags & os.O_CREAT)
+                self._note(attempt, path, is_made=is_made)
+
+    def _note(self, attempt: int, path: str, *, is_made: bool, source: str = "") -> None:
+        if "/__pycache__" not in path:
+            self._journal.append(JournalEntry(attempt, self._journal.name_of(path), is_made, source))
+
+    def _before_reading(self, attempt: int, path: str) -> None:
+        name = self._journal.name_of(path)
+        ending = "/".join(name.split("/")[-3:]) if name == path else name.partition("/")[2]
+        is_in_checkpoints = name != path and kinds.is_named_as_state(name)
+        is_earlier = name in self._journal.writes and not kinds.is_log(name)
+        if not (self._has_peers and (is_earlier or is_in_checkpoints or kinds.is_checkpoint(ending))):
+            return
+        if _NO_STATE.search(path) or kinds.is_of_one_rank(name):
+            return
+        folder, is_state = name.rpartition("/")[0], is_in_checkpoints or kinds.is_named_as_state(ending)
+        if not is_state and self._peeks[folder] < _MOST_PEEKS:
+            is_state = kinds.is_state(ending, Path(path))
+            self._peeks[folder] += not is_state
+        if is_state or (is_earlier and self._peeks[folder] < _MOST_PEEKS):
+            self._ask(CheckpointOpened(attempt, self._rank, name, is_state))
+
+    def _ask(self, opened: CheckpointOpened) -> None:
+        """A refusal is no exception, which many a script would take for a missing checkpoint, and start afresh."""
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(None)
+            with short_name(self._launcher) as name:
+                connection.connect(name)
+            connection.sendall(encode(opened) + b"\n")
+            if not connection.recv(1):
+                os._exit(1)
+
+
+def _full(path: Any, folder: int | None = None) -> str:
+    start = Path(f"/proc/self/fd/{folder}").readlink() if folder not in (None, -1) else ""
+    return os.path.abspath(os.path.join(start, os.fsdecode(path)))  # noqa: PTH100, PTH118

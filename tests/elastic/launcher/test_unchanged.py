@@ -105,6 +105,6 @@ def test_a_replica_never_loads_an_old_copy_of_what_another_has_written_anew(cove
     cluster.start_server().start_nodes(2, "--accept=custom", "--cpu=1")
     done = cluster("submit", *RETRYING, covey.write("train.py", BEST), status=1)
     said = done.stdout + done.stderr
-    assert "rank 0 wrote this, but it is not here" in said
+    assert "rank 0 wrote best.pt, but it is not here" in said
     assert "rank 0 has written best.pt anew, and this node has an older copy" in said
     assert "rank 1 has loaded" not in said

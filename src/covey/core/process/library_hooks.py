@@ -35,8 +35,28 @@ class LibraryHooks:
         }
         self._waiting["transformers.trainer", "Trainer", "train"] = _sharing_best_model
 
-    def wrap_imported(self) -> None:
-        """Wrap each function that its module's import has got as far as. Call it at each import."""
+    def install(self) -> None:
+        """Wrap each function as soon as its module has been imported, before another can import it by name."""
+        sys.meta_path.insert(0, self)
+        self._wrap_imported()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        """Python calls this at each import. The other finders do the finding."""
+        if all(place[0] != name for place in list(self._waiting)):
+            return None
+        later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        execute: Any = getattr(spec and spec.loader, "exec_module", None)
+
+        def execute_and_wrap(module: Any) -> None:
+            execute(module)
+            self._wrap_imported()
+
+        if execute:
+            spec.loader.exec_module = execute_and_wrap
+        return spec
+
+    def _wrap_imported(self) -> None:
         for place in [place for place in list(self._waiting) if place[0] in sys.modules]:
             module, class_name, name = place
             owner = vars(sys.modules[module]).get(class_name) if class_name else sys.modules[module]

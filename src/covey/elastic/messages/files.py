@@ -73,7 +73,7 @@ class JournalSetup(Message):
 
 @dataclass(frozen=True)
 class JournalEntry(Message):
-    """A line of that journal: a worker is about to change what has this name, which is a full path outside the folders."""
+    """A line of that journal: a worker is about to change something. Outside the folders, a name is a full path."""
 
     attempt: int
     name: str

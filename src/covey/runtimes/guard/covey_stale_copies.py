@@ -6,7 +6,6 @@ The guard loads this file by its path, so it uses the standard library alone.
 
 from __future__ import annotations
 
-import errno
 import os
 import re
 import sys
@@ -29,7 +28,7 @@ class StaleCopyGuard:
         self._folders, self._pid, self._began = folders, os.getpid(), time.time()
 
     def before_open(self, given: Any, flags: int) -> None:
-        """Note a write. Raise at a read of a file that this node lacks, or has only from before this start."""
+        """Note a write. Exit at a read of an outdated copy, and say why a file is missing that another rank has."""
         distributed = sys.modules.get("torch.distributed.distributed_c10d")
         if not distributed or os.getpid() != self._pid:  # a fork must not use its parent's connection
             return
@@ -46,9 +45,11 @@ class StaleCopyGuard:
                 found = store.get(key).decode()
                 writer = None if found == rank else found
         if writer and path.exists():
-            raise RuntimeError(f"rank {writer} has written {path} anew, and this node has an older copy. {_ADVICE}")
+            raise SystemExit(
+                f"covey: rank {writer} has written {path} anew, and this node has an older copy. {_ADVICE}"
+            )
         if writer:
-            raise FileNotFoundError(errno.ENOENT, f"rank {writer} wrote this, but it is not here. {_ADVICE}", str(path))
+            sys.stderr.write(f"covey: rank {writer} wrote {path}, but it is not here. {_ADVICE}\n")
 
     def _is_fresh(self, path: Path) -> bool:
         return path.exists() and path.stat().st_ctime > self._began

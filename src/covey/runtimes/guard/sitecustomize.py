@@ -39,7 +39,7 @@ class OverwriteGuard:
     def __init__(self, replica: str, versions: str, folders: list[tuple[str, bool]], named: dict[str, str]) -> None:
         self._replica, self._versions, self._folders = replica, versions, folders
         self._read: dict[str, list[int] | None] = {}  # the version of a recorded file that this process has last read
-        self._libraries = _load("core/process/library_hooks.py").LibraryHooks(self._before)
+        _load("core/process/library_hooks.py").LibraryHooks(self._before).install()
         self._copies = _load("runtimes/guard/covey_stale_copies.py").StaleCopyGuard(named)
         self._busy: set[int] = set()  # threads in `_take_over`, whose own calls or signal handlers would wait for it
 
@@ -49,8 +49,6 @@ class OverwriteGuard:
             self._before(arguments[0], arguments[2])
         elif event == "os.rename" and arguments[3] == -1:
             self._before(arguments[1], os.O_CREAT | os.O_TRUNC, is_renaming=True)
-        elif event in ("import", "exec"):
-            self._libraries.wrap_imported()
 
     def _before(self, given: Any, flags: int, *, is_renaming: bool = False) -> None:
         self._copies.before_open(given, flags)

@@ -41,8 +41,9 @@ class WrittenIndex(FileIndex):
             self._look_at(name, was_written)
 
     def has(self, version: FileVersion) -> bool:
-        """Whether this version is in place already. The file is opened, since NFS may otherwise answer from its cache."""
-        with suppress(OSError), open(os.open(self.path_of(version.name), os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        """Whether this version is in place already. It is opened, since NFS may otherwise answer from its cache."""
+        path = self.path_of(version.name)
+        with suppress(OSError), os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             status = os.fstat(file.fileno())
             return (status.st_mtime_ns, status.st_size) == (version.modified, version.size)
         return False
@@ -97,6 +98,6 @@ class WrittenIndex(FileIndex):
         path = self.path_of(version.name)
         if version.kind is EntryKind.LINK:
             return path.is_symlink() and os.path.realpath(path) == os.path.realpath(path.parent / version.link)
-        return (
-            path.is_dir() if version.kind is EntryKind.FOLDER else version.kind is EntryKind.FILE and self.has(version)
-        )
+        if version.kind is EntryKind.FOLDER:
+            return path.is_dir()
+        return version.kind is EntryKind.FILE and self.has(version)

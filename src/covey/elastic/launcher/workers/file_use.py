@@ -25,7 +25,7 @@ _CHANGES = {
     "os.remove": (0, 1, False),
     "os.rmdir": (0, 1, False),
 }
-_EVENTS = {"open", "os.rename", "import", "exec", *_CHANGES}
+_EVENTS = {"open", "os.rename", *_CHANGES}
 _NO_STATE = re.compile(
     r"\.(pyc?|so|lock)$|^/(dev|proc|sys)/|/((site|dist)-packages|\.cache|hub/checkpoints|(models|datasets)--[^/]*)/"
 )
@@ -52,7 +52,7 @@ class FileRecorder:
 
     def __init__(self, setup: JournalSetup, launcher: Path) -> None:
         self._journal, self._launcher = WriteJournal(setup), launcher
-        self._libraries = LibraryHooks(lambda path, flags: self.hear("open", (path, None, flags)))
+        LibraryHooks(lambda path, flags: self.hear("open", (path, None, flags))).install()
         self._attempt: int | None = None
         self._peeks: Counter[str] = Counter()
         self._busy: set[int] = set()  # the threads whose events are our own
@@ -60,17 +60,12 @@ class FileRecorder:
     def begin(self) -> None:
         """Begin to record, as a worker."""
         self._journal.follow()
-        self._libraries.wrap_imported()
         self._rank, self._has_peers = int(os.environ["RANK"]), int(os.environ["GROUP_WORLD_SIZE"]) > 1
         self._attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 
     def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         """The audit hook."""
-        if event not in _EVENTS:
-            return
-        if event in ("import", "exec"):
-            self._libraries.wrap_imported()
-        elif self._attempt is not None and threading.get_ident() not in self._busy:
+        if event in _EVENTS and self._attempt is not None and threading.get_ident() not in self._busy:
             self._busy.add(threading.get_ident())
             try:
                 with suppress(OSError, ValueError, TypeError):  # the script's own call says what is wrong with a path

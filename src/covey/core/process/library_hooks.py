@@ -60,7 +60,7 @@ class LibraryHooks:
         for place in [place for place in list(self._waiting) if place[0] in sys.modules]:
             module, class_name, name = place
             owner = vars(sys.modules[module]).get(class_name) if class_name else sys.modules[module]
-            original = owner and vars(owner).get(name)
+            original: Any = owner and vars(owner).get(name)
             wrap = self._waiting.pop(place, None) if original else None
             if wrap:
                 setattr(owner, name, functools.wraps(original)(wrap(original)))
@@ -79,7 +79,11 @@ def _sharing_best_model(train: Any) -> Callable[..., Any]:
     """A rank that lacks the best checkpoint only warns, and keeps the last weights. So all take those of rank 0."""
 
     def wrapped(trainer: Any, *arguments: Any, **options: Any) -> Any:
-        result = train(trainer, *arguments, **options)
+        try:
+            result = train(trainer, *arguments, **options)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
+            raise
         torch, model = sys.modules["torch"], trainer.model_wrapped
         model = getattr(model, "_orig_mod", model)  # under torch.compile
         if trainer.args.load_best_model_at_end and isinstance(model, torch.nn.parallel.DistributedDataParallel):

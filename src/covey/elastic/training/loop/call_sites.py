@@ -7,6 +7,7 @@ and with `for epoch in range(state.epoch, 10)` it jumps over them. Counting call
 import ast
 import dis
 import inspect
+import itertools
 import linecache
 import re
 import sys
@@ -23,6 +24,7 @@ from typing import Any, NamedTuple
 from covey.core.console.tracebacks import is_ours
 
 _LEAVE = dis.opmap["POP_TOP"]  # with which `break` drops the iterator
+_MOST_STAGES = 1000  # in a list that an outer loop goes over
 _PICKS_A_RANK = re.compile(
     r"(?<!not )\b((get_|local_|global_|ddp_)?rank(\(\))? == 0|is_main\w*|is_master|master_process|is_global_zero)",
     re.IGNORECASE,
@@ -41,32 +43,38 @@ class CallSite(NamedTuple):
 def call_site() -> CallSite:
     """Describe the script's call that is in progress."""
     lines, counters, sources, is_in_while = [], [], [], False
-    for frame, line in _script_frames():
+    for frame, line in script_frames():
         file = frame.f_code.co_filename
         lines.append((frame.f_code.co_qualname, line))
         sources.append(_parsed(file)[1])
-        for node in _around(file, line):
+        for node in statements_around(file, line):
             # While its header runs, the variable of a `for` holds whatever it held before.
             if isinstance(node, ast.For | ast.While) and line >= node.body[0].lineno:
-                counters += _counts(node, frame)
+                counters += _counts(node, frame) + _places(node, frame)
                 is_in_while |= isinstance(node, ast.While)
     return CallSite(_checksum(lines), _checksum(counters), _checksum(sources), is_in_while)
 
 
 def is_in_loop_header() -> bool:
     """Whether the script is working out what a `for` goes over, or whether a `while` goes on."""
-    for frame, line in _script_frames():
-        loops = [node for node in _around(frame.f_code.co_filename, line) if isinstance(node, ast.For | ast.While)]
+    for frame, line in script_frames():
+        loops = [
+            node for node in statements_around(frame.f_code.co_filename, line) if isinstance(node, ast.For | ast.While)
+        ]
         return bool(loops) and line < loops[-1].body[0].lineno
     return False
 
 
 def running_for() -> tuple[FrameType | None, ast.For | None]:
     """Return the frame that is taking items from a loop of the State's, and its `for` statement if there is one."""
-    for frame, line in _script_frames():
-        if not frame.f_code.co_flags & inspect.CO_GENERATOR:  # such as a progress bar's
-            loops = [node for node in _around(frame.f_code.co_filename, line) if isinstance(node, ast.For)]
-            is_at_header = loops and (line < loops[-1].body[0].lineno or frame.f_code.co_code[frame.f_lasti] == _LEAVE)
+    for frame, line in script_frames():
+        is_wrapper = frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_code.co_name == "__next__"
+        if not is_wrapper:  # such as a progress bar
+            loops = [node for node in statements_around(frame.f_code.co_filename, line) if isinstance(node, ast.For)]
+            if not loops:
+                return frame, None
+            body = max(loops[-1].body[0].lineno, loops[-1].lineno + 1)  # it may share the header's line
+            is_at_header = line < body or frame.f_code.co_code[frame.f_lasti] == _LEAVE
             return frame, loops[-1] if is_at_header else None
     return None, None
 
@@ -76,9 +84,9 @@ def rebound_arguments(names: Collection[str]) -> list[str]:
 
     Those that it also sets as attributes are left out.
     """
-    for frame, line in _script_frames():
+    for frame, line in script_frames():
         file = frame.f_code.co_filename
-        statements, attributes = _around(file, line), names_in(_parsed(file)[0], ast.Store)
+        statements, attributes = statements_around(file, line), names_in(_parsed(file)[0], ast.Store)
         keywords = [node for one in statements[-1:] for node in ast.walk(one) if isinstance(node, ast.keyword)]
         passed = {
             node.value.id: node.arg for node in keywords if node.arg in names and isinstance(node.value, ast.Name)
@@ -99,15 +107,15 @@ def rebound_arguments(names: Collection[str]) -> list[str]:
 
 def rank_condition() -> str | None:
     """Return the condition, such as `rank == 0`, if the call in progress is one that only some ranks make."""
-    for frame, line in _script_frames():
-        for node in _around(frame.f_code.co_filename, line):
+    for frame, line in script_frames():
+        for node in statements_around(frame.f_code.co_filename, line):
             if isinstance(node, ast.If) and not node.orelse and _PICKS_A_RANK.search(ast.unparse(node.test)):
                 return ast.unparse(node.test)
     return None
 
 
-def _script_frames() -> Iterator[tuple[FrameType, int]]:
-    """The frames that are not ours, from the innermost on."""
+def script_frames() -> Iterator[tuple[FrameType, int]]:
+    """Return the frames that are not ours, from the innermost on."""
     frames = traceback.walk_stack(sys._getframe())
     return ((frame, line) for frame, line in frames if line and not is_ours(frame.f_code.co_filename))
 
@@ -121,8 +129,8 @@ def _parsed(file: str) -> tuple[ast.AST, int]:
 
 
 @cache
-def _around(file: str, line: int) -> list[ast.AST]:
-    """The statements that hold a line, from its function or module inwards."""
+def statements_around(file: str, line: int) -> list[ast.AST]:
+    """Return the statements that hold a line, from its function or module inwards."""
     found: list[ast.AST] = []
     node: ast.AST | None = _parsed(file)[0]
     while node:
@@ -140,6 +148,27 @@ def _counts(loop: ast.For | ast.While, frame: FrameType) -> list[str]:
         if found:
             return found
     return []
+
+
+def _places(loop: ast.For | ast.While, frame: FrameType) -> list[str]:
+    """Where the objects that a `for` has got to stand in the script's lists, since they have no number or name."""
+    names = sorted(names_in(loop.target, ast.Store)) if isinstance(loop, ast.For) else []
+    values = (_value_of(name, frame) for name in names)
+    objects = [value for value in values if not isinstance(value, Real | str | PurePath | None)]
+    if not objects:
+        return []
+    assert isinstance(loop, ast.For)
+    named = [_value_of(name, frame) for name in sorted(names_in(loop.iter, ast.Load))]
+    held = [*named, *frame.f_locals.values(), *frame.f_globals.values()]
+    lists = [one for one in held if type(one) in (list, tuple) and len(one) <= _MOST_STAGES]
+    lists.sort(key=len, reverse=True)  # a shorter one may be just the stages that are left
+    places = (number for stages in lists for number, stage in enumerate(stages) if _consists_of(stage, objects))
+    return [f"#{number}" for number in itertools.islice(places, 1)]
+
+
+def _consists_of(stage: Any, objects: list[Any]) -> bool:
+    parts = [stage, *stage] if type(stage) in (list, tuple) and len(stage) <= _MOST_STAGES else [stage]
+    return all(any(one is part for part in parts) for one in objects)
 
 
 @cache

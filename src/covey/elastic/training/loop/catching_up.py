@@ -1,15 +1,19 @@
 """Finding the way back to a snapshot's place in a script that has begun again from its first line.
 
 On the way, loops that were done yield nothing, and calls of `state.save()` do nothing. The code between them runs
-again, so the snapshot is loaded once more on arrival.
+again, so on arrival the snapshot is loaded once more, and the files that it has written over are put back.
 """
+
+from typing import Any
 
 from covey.core.console.terminal import say
 from covey.core.errors import UsageError
 from covey.elastic.training.data.source import LoopSource
 from covey.elastic.training.loop import call_sites
 from covey.elastic.training.loop.call_sites import CallSite
+from covey.elastic.training.loop.kept_files import KeptFiles
 from covey.elastic.training.loop.position import ScriptPosition
+from covey.elastic.training.loop.variables import LoopVariables
 from covey.elastic.training.saving.restoring import LoopPosition, Restorer
 from covey.elastic.training.world import Collectives
 
@@ -19,12 +23,17 @@ _LOST = -1
 class CatchUp:
     """Follows a restarted script's loops and saves, and moves `position` along, until it `has_arrived`."""
 
-    def __init__(self, restorer: Restorer, position: ScriptPosition, world: Collectives) -> None:
+    def __init__(
+        self, restorer: Restorer, position: ScriptPosition, world: Collectives, variables: LoopVariables
+    ) -> None:
         self._restorer, self._place, self._position, self._world = restorer, restorer.place, position, world
         self._saves = self._place.get("saves")  # if `state.save()` took the snapshot, outside loops
         self._saves_passed = 0
         self._is_repeating = False  # the script is doing again what lay between its last loop and that save
-        self._has_skipped = False
+        self._has_skipped = self._has_jumped = False
+        self._variables = variables
+        self._kept_files: KeptFiles | None = None
+        self.carried: dict[str, Any] = {}  # the variables for the loop that has just been entered
         self.has_arrived = False
 
     def loop_number(self, call: CallSite) -> int:
@@ -32,6 +41,7 @@ class CatchUp:
         expected = self._position.loop + 1
         (number,) = self._world.greatest([_LOST if self._world.rank else _loop_number(self._place, call, expected)])
         if number == _LOST and not self._restorer.is_forced:
+            self._put_files_back()
             raise self._lost()
         number = expected if number == _LOST else int(number)
         self._position.calls += self._place.get("calls", [])[len(self._position.calls) : number]
@@ -44,8 +54,10 @@ class CatchUp:
             if not (self._has_skipped or self._world.rank):
                 say("covey: loops that were done yield nothing, and the script's code between them runs again")
             self._has_skipped = True
+            self._kept_files = self._kept_files or KeptFiles(position.job, self._world.rank)
             restorer.load_plain_values()  # or what the script counts between loops would add up
             return False
+        self._put_files_back()
         if position.loop > self._place["loop"]:
             restorer.restore_generators(once=True)
             if len(position.calls) > 1 and position.calls[-2][0] == position.calls[-1][0]:  # from the same lines
@@ -55,6 +67,7 @@ class CatchUp:
             return True
         bookmark, goes_on = restorer.enter_loop(source.kind, source.shape)
         source.resume(bookmark)
+        self.carried = position.variables = restorer.variables("in_loop")
         position.move(bookmark, is_finished=self._place.get("is_finished", False))
         position.is_over, position.first_step = not goes_on, self._place.get("first_step", position.step)
         if self._saves:
@@ -81,6 +94,7 @@ class CatchUp:
         if has_come_back:
             self._restorer.load()
             self._restorer.restore_generators()
+            self._variables.restore_carried(self._restorer.variables("at_save"))
         self._position.move_to_save(self._restorer)
         self.has_arrived = True
         return not has_come_back
@@ -91,13 +105,25 @@ class CatchUp:
 
     def note_read(self) -> None:
         """Note that the script has read a saved value. In a loop's header, that is a jump to a save outside loops."""
-        if self._saves and not self._is_repeating and call_sites.is_in_loop_header():
+        if self._saves and not (self._is_repeating or self._has_jumped) and call_sites.is_in_loop_header():
+            self._has_jumped = True
             self._restorer.restore_generators(once=True)
+            self._restorer.load_gradients()
+            self._variables.restore_carried(self._restorer.variables("at_save"))
 
     def check_at_exit(self) -> None:
         """Refuse a script that has passed loops that were done, and has ended before the snapshot's."""
+        if self._kept_files:
+            self._kept_files.put_back()
         if self._has_skipped and self._position.loop < self._place["loop"] and not self._restorer.is_forced:
             raise self._lost()
+
+    def _put_files_back(self) -> None:
+        if self._kept_files:
+            self._world.greatest([0])  # another rank may still be writing
+            self._kept_files.put_back()
+            self._kept_files = None
+            self._world.greatest([0])
 
     def _lost(self) -> UsageError:
         return UsageError(

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from covey.core.console.terminal import say
 from covey.elastic.launcher_connection import LauncherConnection
 from covey.elastic.progress import ProgressField
-from covey.elastic.training.data.source import Bookmark
 from covey.elastic.training.loop.leaving import EarlyExit
 from covey.elastic.training.loop.position import ScriptPosition
 from covey.elastic.training.saving.capture import CapturedState
@@ -21,25 +20,29 @@ class EarlyExitSaver:
         self,
         saver: Saver,
         position: ScriptPosition,
-        capture: Callable[[Bookmark], CapturedState],
+        capture: Callable[[EarlyExit], CapturedState],
         world: Collectives,
         launcher: LauncherConnection,
     ) -> None:
         self._saver, self._at, self._capture = saver, position, capture
         self._world, self._launcher = world, launcher
 
-    def save_between_loops(self, early_exit: EarlyExit, left_at: LoopPosition) -> None:
+    def save_between_loops(self, early_exit: EarlyExit, left_at: LoopPosition, *, is_accumulating: bool) -> None:
         """Save a loop that was left early, as the next begins.
 
         A restart loads this at the start of the new loop, and so undoes what the code before that does again.
+        While any rank `is_accumulating` gradients, the save waits for the update.
         """
         stopping = early_exit.stopping
-        has_failed, must_stop, was_warned, last, minus_first = self._world.greatest(
-            [early_exit.is_failure(), stopping.asked, stopping.was_warned, early_exit.step, -early_exit.step]
+        step = early_exit.step
+        has_failed, must_wait, must_stop, was_warned, last, minus_first = self._world.greatest(
+            [early_exit.is_failure(), is_accumulating, stopping.asked, stopping.was_warned, step, -step]
         )
-        if not has_failed and last == -minus_first:
+        if must_wait:
+            self._saver.is_due = True
+        elif not has_failed and last == -minus_first:
             if must_stop and was_warned:  # the script has broken off because of the signal, and is not done
-                self._saver.save(early_exit.capture or self._capture(early_exit.bookmark), left_at, is_last=True)
+                self._saver.save(early_exit.capture or self._capture(early_exit), left_at, is_last=True)
             else:
                 self._saver.save(is_last=True)
         if must_stop:
@@ -53,9 +56,13 @@ class EarlyExitSaver:
             say("covey: the last steps are not saved: the state has changed since, and a copy did not fit in memory")
         elif self._launcher.may_save_at_exit((self._at.loop, early_exit.step)):
             world, place = self._world.over_store(), self._at.stored(early_exit)
-            (is_pause,) = world.greatest([is_abrupt or early_exit.is_by(exit) or early_exit.stopping.was_warned])
-            place["is_over"] = not (is_pause or early_exit.is_at_end)
-            capture = early_exit.capture or self._capture(early_exit.bookmark)
-            self._saver.save(capture, place, is_last=True, world=world)
+            is_pause = is_abrupt or early_exit.is_by(exit) or early_exit.stopping.was_warned
+            any_pauses, would_lose_gradients = world.greatest([is_pause, early_exit.would_lose_gradients])
+            place["is_over"] = not (any_pauses or early_exit.is_at_end)
+            if any_pauses and would_lose_gradients:
+                say("covey: the last steps are not saved, since sharded or sparse gradients are pending")
+            else:
+                capture = early_exit.capture or self._capture(early_exit)
+                self._saver.save(capture, place, is_last=True, world=world)
             world.close()
             self._launcher.progress.values[ProgressField.STEP] = early_exit.step

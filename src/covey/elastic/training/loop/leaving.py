@@ -83,6 +83,8 @@ class EarlyExit:
     raised_at: Sites = field(default_factory=set)  # empty after `break` or `return`
     capture: CapturedState | None = None
     is_at_end: bool = False  # it has had all its steps
+    keeps_gradients: bool = True  # not if they are only those of a step that will be done again
+    would_lose_gradients: bool = False  # some are pending that a snapshot cannot hold
 
     def is_by(self, exit: SystemExit | None) -> bool:
         """Whether this call of `sys.exit` was made inside the loop."""

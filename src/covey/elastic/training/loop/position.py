@@ -28,6 +28,7 @@ class ScriptPosition:
     is_over: bool = False
     saves: dict[str, Any] | None = None
     at_loop_end: dict[str, Any] | None = None  # the state's small entries, as the latest loop ended
+    variables: dict[str, Any] = field(default_factory=dict)  # that the loops carried, as the latest one ended
     numbers: dict[int, dict[str, Any]] = field(default_factory=dict)  # that loops have left, by their calls' lines
 
     def enter_loop(self, number: int, source: LoopSource, call: CallSite) -> None:
@@ -54,6 +55,7 @@ class ScriptPosition:
         self.calls, self.source = list(place["calls"]), place["source"]
         self.bookmark, self.is_finished, self.is_over = restorer.bookmark(), place["is_finished"], place["is_over"]
         self.saves, self.at_loop_end = place["saves"], restorer.loop_end()
+        self.variables = restorer.variables("in_loop")
 
     def stored(self, early_exit: EarlyExit | None = None) -> LoopPosition:
         """Return this as a snapshot holds it, or as it would be if the step in hand went no further."""

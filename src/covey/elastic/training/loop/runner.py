@@ -8,6 +8,8 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+
 from covey.core.console.terminal import StepLines
 from covey.core.errors import UsageError
 from covey.elastic.launcher_connection import ExitKind, LauncherConnection
@@ -15,15 +17,17 @@ from covey.elastic.progress import ProgressField
 from covey.elastic.training import ddp
 from covey.elastic.training.coverage import CoverageCheck
 from covey.elastic.training.data.source import Bookmark, LoopSource, LoopStep
-from covey.elastic.training.loop import call_sites, variables
+from covey.elastic.training.loop import call_sites
 from covey.elastic.training.loop.call_sites import CallSite
 from covey.elastic.training.loop.catching_up import CatchUp
 from covey.elastic.training.loop.exit_saves import EarlyExitSaver
 from covey.elastic.training.loop.leaving import EarlyExit, StepIterator, exception_in_flight
+from covey.elastic.training.loop.looking_ahead import LookAheadCheck
 from covey.elastic.training.loop.position import ScriptPosition
 from covey.elastic.training.loop.updates import UpdateTracker
+from covey.elastic.training.loop.variables import LoopVariables
 from covey.elastic.training.saving import hyperparameters
-from covey.elastic.training.saving.capture import CapturedState, StateContents
+from covey.elastic.training.saving.capture import CapturedState, StateContents, copied
 from covey.elastic.training.saving.restoring import Restorer
 from covey.elastic.training.saving.saver import SaveInterval, Saver
 from covey.elastic.training.sharding.optimizers import parameter_names
@@ -60,7 +64,9 @@ class LoopRunner:
         self._early_exit: EarlyExit | None = None
         self._saved_in_step: tuple[Bookmark, object] | None = None  # by `save`, with the state's version then
         self._is_new_rank = self._has_had_loop = False
-        self._left_gradients = False  # the latest step has left some that no optimiser has used yet
+        self._variables = LoopVariables(objects.values())
+        self._is_scripts_loop = True  # and not an attached trainer's, whose variables are its own business
+        self._has_optimizer = any(isinstance(one, torch.optim.Optimizer) for one in objects.values())
         self._catch_up: CatchUp | None = None  # until the script is back at its snapshot's place
 
     def start(self) -> None:
@@ -71,7 +77,7 @@ class LoopRunner:
             restorer.load()
             self._at.step, self._at.numbers = restorer.place["step"], restorer.numbers()
             self._is_new_rank, self._has_had_loop = restorer.is_new_rank, restorer.place["loop"] >= 0
-            self._catch_up = CatchUp(restorer, self._at, self._world)
+            self._catch_up = CatchUp(restorer, self._at, self._world, self._variables)
             self._coverage.note_loop()  # it has saved before, and may have no save left to make
         self._coverage.watch()
         self._updates.watch()
@@ -88,6 +94,7 @@ class LoopRunner:
     def begin(self, make_source: Callable[[int], LoopSource], call: CallSite | None = None) -> StepIterator:
         """Begin a loop, and return the steps that are left of it. `make_source` gets the loop's number."""
         self._discard_repeated_metrics()
+        self._is_scripts_loop = call is None
         call = call or call_sites.call_site()
         number = self._catch_up.loop_number(call) if self._catch_up else self._at.loop + 1
         source = make_source(number)
@@ -99,14 +106,16 @@ class LoopRunner:
         self._at.enter_loop(number, source, call)
         self._coverage.note_loop()
         if early_exit and left_at and not early_exit.is_at_end:
-            self._exits.save_between_loops(early_exit, left_at)
+            self._exits.save_between_loops(early_exit, left_at, is_accumulating=self._updates.is_accumulating)
         goes_on, is_whole = True, not self._catch_up or source.kind == "loader"
+        carried = {}
         if self._catch_up:
             goes_on = self._catch_up.enter_loop(source)
+            carried, self._catch_up.carried = self._catch_up.carried, {}
             if self._catch_up.has_arrived:
                 self._catch_up = None
                 self._at.at_loop_end = self._capture().small_entries()
-        steps = self._steps(source, number) if goes_on else self._no_steps()
+        steps = self._steps(source, number, carried, threading.get_ident()) if goes_on else self._no_steps(carried)
         done = self._at.step - self._at.first_step if source.kind == "loader" else None
         return StepIterator(steps, partial(self._leave, number), is_whole=is_whole, done=done if goes_on else None)
 
@@ -159,15 +168,22 @@ class LoopRunner:
         if self._catch_up:
             self._catch_up.note_read()
 
-    def _no_steps(self) -> Generator[Any, None, None]:
+    def _no_steps(self, carried: dict[str, Any]) -> Generator[Any, None, None]:
         """Stand in for a loop that was done before a restart."""
-        variables.put_back(self._at.numbers.get(self._at.calls[-1][0], {}), only_unset=self._is_new_rank)
+        self._variables.restore_left(self._at.numbers.get(self._at.calls[-1][0], {}), only_unset=self._is_new_rank)
+        self._variables.restore_carried(carried)
         yield from ()
 
     def _note_numbers(self) -> None:
-        self._at.numbers = self._at.numbers | {self._at.calls[-1][0]: variables.numbers_left()}
+        self._at.numbers = self._at.numbers | {self._at.calls[-1][0]: self._variables.left()}
+        self._at.variables = copied(self._carried())
 
-    def _steps(self, source: LoopSource, loop: int) -> Generator[Any, None, None]:
+    def _carried(self) -> dict[str, Any]:
+        return self._variables.carried() if self._is_scripts_loop else {}
+
+    def _steps(self, source: LoopSource, loop: int, carried: dict[str, Any], thread: int) -> Generator[Any, None, None]:
+        self._variables.restore_carried(carried)
+        self._updates.begin_loop()
         counters, first, left = self._counters, self._at.step, source.steps_left()
         lines = StepLines(first + left) if left and not self._world.rank else None
         self._counted_to = self._counted_to or time.monotonic()
@@ -180,7 +196,11 @@ class LoopRunner:
             for step in source.steps(first):
                 self._catch_up = None
                 self._at.move(step.start, is_finished=False)
-                self._set_current(_CurrentStep(step, stopping, self._at.step == first, threading.get_ident()))
+                is_first = self._at.step == first
+                look_ahead = (
+                    LookAheadCheck(thread) if is_first and self._is_scripts_loop and self._has_optimizer else None
+                )
+                self._set_current(_CurrentStep(step, stopping, is_first, threading.get_ident()))
                 try:
                     yield step.item
                 except GeneratorExit:
@@ -188,18 +208,25 @@ class LoopRunner:
                     raise
                 if loop != self._at.loop:
                     raise UsageError("a loop of the State was begun inside another; evaluate with a plain DataLoader")
+                if is_first and self._is_scripts_loop:
+                    self._check_first_step(look_ahead)
                 self._complete(step, stopping, first)
                 if lines:
                     lines.commit(self._at.step)
             if self._at.step > first:
                 self._end(stopping)
             elif self._at.is_finished:
-                yield from self._no_steps()
+                yield from self._no_steps(carried)
+
+    def _check_first_step(self, look_ahead: LookAheadCheck | None) -> None:
+        if look_ahead and not (self._updates.has_stepped_in(self._at.step) or self._updates.has_grown()):
+            look_ahead.check_untrained_step()
+        self._variables.check_carried()
 
     def _end(self, stopping: StopSignals) -> None:
         """Save a loop that has had its last step. With gradients pending, that waits for an update or for the exit."""
         at = self._at
-        is_accumulating = self._left_gradients and at.is_finished  # the latest step was known to be the last
+        is_accumulating = self._updates.is_accumulating and at.is_finished  # its latest step was known as the last
         at.is_finished = True
         if not self._saver.end_loop(stopping, is_accumulating=is_accumulating):
             capture = self._capture().set_aside()
@@ -211,7 +238,7 @@ class LoopRunner:
         assert self._counted_to
         counters, saved = self._counters, self._saved_in_step
         self._set_current(None)
-        self._left_gradients = self._updates.is_accumulating(self._at.step, first)
+        self._updates.end_step(self._at.step, first)
         if step.is_last:
             self._note_numbers()
         self._at.step += 1
@@ -223,9 +250,12 @@ class LoopRunner:
         counters[ProgressField.COMPLETED] += 1
         if saved:  # the step has gone on since, as by stepping a scheduler
             has_changed = saved[0] is not step.end or saved[1] != self._capture().version()
-            if self._world.greatest([has_changed])[0]:
+            any_has_changed, must_wait = self._world.greatest([has_changed, self._updates.is_accumulating])
+            if must_wait:
+                self._saver.is_due = True
+            elif any_has_changed:
                 self._saver.save(is_urgent=True)
-        self._saver.after_step(self._at.step, stopping, is_accumulating=self._left_gradients)
+        self._saver.after_step(self._at.step, stopping, is_accumulating=self._updates.is_accumulating)
         self._counted_to = time.monotonic()
 
     def _set_current(self, current: _CurrentStep | None) -> None:
@@ -235,15 +265,16 @@ class LoopRunner:
     def _stopped_in(self, current: _CurrentStep) -> EarlyExit:
         """Where the loop is if this step goes no further. It counts only once its optimiser has stepped."""
         is_done = self._updates.has_trained_in(self._at.step, is_first=current.is_first)
-        return EarlyExit(self._at.step + is_done, current.step.end if is_done else current.step.start, current.stopping)
+        bookmark = current.step.end if is_done else current.step.start
+        keeps_gradients = is_done or self._updates.is_accumulating
+        return EarlyExit(self._at.step + is_done, bookmark, current.stopping, keeps_gradients=keeps_gradients)
 
     def _save_in_step(self, current: _CurrentStep) -> None:
-        is_pending = self._left_gradients and not self._updates.has_stepped_in(self._at.step)
-        if self._world.greatest([is_pending])[0]:  # a save now would lose the earlier steps' gradients
+        if self._world.greatest([self._updates.is_accumulating])[0]:  # so the save waits for the update
             self._saver.is_due = True
             return
         here = self._stopped_in(current)
-        capture = self._capture(here.bookmark)
+        capture = self._capture(here)
         place = self._at.stored(here)
         place["is_finished"] = current.step.is_last and here.bookmark is current.step.end
         self._saver.save(capture, place, is_urgent=True)
@@ -257,6 +288,9 @@ class LoopRunner:
             if not is_past:
                 self._saver.metrics.discard()
                 return
+        if self._world.greatest([self._updates.would_lose_gradients()])[0]:
+            self._saver.is_due = True
+            return
         early_exit, self._early_exit = self._early_exit, None
         if early_exit:
             self._at.step, self._at.bookmark = early_exit.step, early_exit.bookmark
@@ -282,7 +316,11 @@ class LoopRunner:
             self._counters[ProgressField.STEP] = early_exit.step
             self._note_numbers()
             with suppress(UsageError):  # the save will say so
-                early_exit.capture = self._capture(early_exit.bookmark).set_aside()
+                early_exit.capture = self._capture(early_exit).set_aside()
+        else:
+            self._at.variables = copied(self._carried())
+        self._updates.leave_step(self._at.step)
+        early_exit.would_lose_gradients = self._updates.would_lose_gradients()
 
     def _send_last_metrics(self) -> None:
         """Send the metrics that have led up to a failure. After a success, `_conclude` does."""
@@ -309,7 +347,11 @@ class LoopRunner:
     def _waited(self, seconds: float) -> None:
         self._counters[ProgressField.WAITED] += seconds
 
-    def _capture(self, bookmark: Bookmark | None = None) -> CapturedState:
+    def _capture(self, stop: EarlyExit | None = None) -> CapturedState:
+        """Capture the state as it is now, or as it would be if the step in hand went no further."""
         at = self._at
-        own = {"cursor": (bookmark or at.bookmark).cursor, "numbers": at.numbers}
+        own: dict[str, Any] = {"cursor": (stop or at).bookmark.cursor, "numbers": at.numbers}
+        own["gradients"] = self._updates.pending_gradients() if not stop or stop.keeps_gradients else {}
+        own["in_loop"] = at.variables if at.saves or self._early_exit else self._carried()
+        own["at_save"] = self._carried() if at.saves else {}
         return self._contents.capture(own, at.at_loop_end if at.saves else None)

@@ -1,15 +1,21 @@
 """Following the optimisers' updates, to tell whether a step has trained and whether it has left gradients pending."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from covey.elastic.training.saving.gradients import is_savable, named_weights
 from covey.elastic.training.sharding import gradients
 from covey.elastic.training.sharding.dtensors import is_dtensor
 
 _MOST_PIECES = 1024  # steps of a loop that make up one of an optimiser
+_NUMBERS = itertools.count()
+
+# Which tensor a gradient is, and how often it has been written to.
+_Version: TypeAlias = tuple[int, int]
 
 
 class UpdateTracker:
@@ -21,27 +27,56 @@ class UpdateTracker:
         self._step: int | None = None  # that the script is in
         self._trained_in: int | None = None  # the latest step in which an optimiser has stepped
         self.steps_outside = 0  # of the State's first optimiser, outside loops
-        self._gradient: tuple[int, int] | None = None  # the identity and the version of one, after the step before
-        self._unreduced: tuple[int, int] | None = None  # the same, of one that FSDP2 keeps to itself
+        self._objects = objects
+        self._gradient: _Version | None = None  # of one gradient, after the latest step
+        self._unreduced: _Version | None = None  # the same, of one that FSDP2 keeps to itself
+        self._used = dict[Any, _Version | None]()  # of one of each optimiser's gradients, at its latest update
+        self._has_accumulated = False
+        self.is_accumulating = False  # the latest step has left gradients, and no optimiser has stepped since
         self._fsdp_groups = gradients.parameter_groups(objects.values())
 
     def watch(self) -> None:
         """Begin to watch, once the objects have been restored."""
         register_optimizer_step_post_hook(self._note_update)
 
-    def is_accumulating(self, step: int, first: int) -> bool:
-        """Whether this step has left gradients that no optimiser has used yet. Its loop began with the step `first`."""
-        gradient = next(
-            (one.grad for optimizer in self._optimizers for one in _weights(optimizer) if one.grad is not None), None
-        )
-        before, self._gradient = self._gradient, _version_of(gradient)
-        unreduced_before, self._unreduced = self._unreduced, None
-        if self.has_stepped_in(step):
-            return False
-        self._unreduced = _version_of(gradients.unreduced_gradient(self._fsdp_groups))
+    def begin_loop(self) -> None:
+        """Note the gradients that a loop begins with, which a restart may have loaded."""
+        self._gradient, self._unreduced = self._versions()
+        self.is_accumulating = self.is_accumulating or bool(self.pending_gradients())
+
+    def leave_step(self, step: int) -> None:
+        """Note that the script has left its loop in this step."""
+        self.is_accumulating |= not self.has_stepped_in(step) and self.has_grown()
+
+    def end_step(self, step: int, first: int) -> None:
+        """Find out whether this step leaves the script accumulating. Its loop began with the step `first`."""
+        if self._trained_in == step:
+            self._gradient = self._gradient_version()
+            return
         is_between_updates = self._trained_in is not None and max(first, step - _MOST_PIECES) <= self._trained_in
-        has_grown = self._gradient not in (None, before) or self._unreduced not in (None, unreduced_before)
-        return is_between_updates or has_grown
+        has_grown = self.has_grown()
+        self._has_accumulated |= has_grown
+        self.is_accumulating = is_between_updates or has_grown or self.would_lose_gradients()
+        self._gradient, self._unreduced = self._versions()
+
+    def has_grown(self) -> bool:
+        """Whether there has been a backward pass in the step in hand."""
+        now, before = self._versions(), (self._gradient, self._unreduced)
+        return any(one not in (None, other) for one, other in zip(now, before, strict=True))
+
+    def would_lose_gradients(self) -> bool:
+        """Whether the script is accumulating gradients that a snapshot cannot hold."""
+        if not self.is_accumulating:
+            return False
+        found = (weight.grad for one in self._unused() for weight in _weights(one) if weight.grad is not None)
+        return gradients.unreduced_gradient(self._fsdp_groups) is not None or not all(map(is_savable, found))
+
+    def pending_gradients(self) -> dict[str, Any]:
+        """Return the gradients that no optimiser has used yet, by their weights' names, as far as they can be saved."""
+        weights = {weight for one in self._unused() for weight in _weights(one) if is_savable(weight.grad)}
+        if not any(weight.grad.any() for weight in weights):
+            return {}
+        return {name: weight.grad for name, weight in named_weights(self._objects).items() if weight in weights}
 
     def note_step(self, step: int | None) -> None:
         """Note which step the script is in, or None if it is in none."""
@@ -53,23 +88,53 @@ class UpdateTracker:
 
     def has_trained_in(self, step: int, *, is_first: bool) -> bool:
         """Whether a step that the script has left counts, which it does not before its optimiser has stepped."""
+        if self._has_accumulated:  # then its backward pass is enough
+            return self.has_stepped_in(step) or self.has_grown()
         if is_first and self._optimizers:
             return self.has_stepped_in(step)
         return is_first or self._trained_in != step - 1
+
+    def _unused(self) -> Iterator[Any]:
+        """The optimisers whose gradients have changed since they last stepped."""
+        for optimizer in self._optimizers:
+            if _version_of(_first_gradient(optimizer)) not in (None, self._used.get(optimizer)):
+                yield optimizer
+
+    def _versions(self) -> tuple[_Version | None, _Version | None]:
+        return self._gradient_version(), _version_of(gradients.unreduced_gradient(self._fsdp_groups))
+
+    def _gradient_version(self) -> _Version | None:
+        for optimizer in self._optimizers:
+            gradient = _first_gradient(optimizer)
+            if gradient is not None:
+                return _version_of(gradient)
+        return None
 
     def _note_update(self, optimizer: Any, *_: object) -> None:
         if self._step is None:
             self.steps_outside += optimizer in self._optimizers[:1]
         else:
             self._trained_in = self._step
+        if optimizer in self._optimizers:
+            self._used[optimizer] = _version_of(_first_gradient(optimizer))
+        self.is_accumulating, self._unreduced = False, None
         self._on_update(optimizer, self._step)
 
 
-def _version_of(gradient: Any) -> tuple[int, int] | None:
+def _version_of(gradient: Any) -> _Version | None:
     """FSDP2 adds to a DTensor's local tensor, which the DTensor's own version does not count."""
     if gradient is None:
         return None
-    return id(gradient), gradient._version + (gradient._local_tensor._version if is_dtensor(gradient) else 0)
+    writes = gradient._version + (gradient._local_tensor._version if is_dtensor(gradient) else 0)
+    return vars(gradient).setdefault("_covey_number", next(_NUMBERS)), writes  # its id may be that of the one before
+
+
+def _first_gradient(optimizer: Any) -> Any:
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if weight.grad is not None:
+                return weight.grad
+    return None
 
 
 def _weights(optimizer: Any) -> Iterator[Any]:

@@ -67,7 +67,7 @@ class CapturedState:
             elif isinstance(state, dict) and name not in (CURSOR, LOOP_END):
                 small = {key: value for key, value in state.items() if not (_tensors_in(value) or is_sharded(value))}
                 parts[name] = {"entries": small}
-        return {"parts": _copied(parts), "generators": self.generators}
+        return {"parts": copied(parts), "generators": self.generators}
 
     def version(self) -> object:
         """Return something that changes when the state does, and that is far quicker to get than a checksum."""
@@ -84,7 +84,7 @@ class CapturedState:
         wanted = size * int(os.environ["LOCAL_WORLD_SIZE"])
         if wanted < _MOST_OF_SPARE_MEMORY * linux.spare_memory():
             with suppress(MemoryError, torch.cuda.OutOfMemoryError):
-                return replace(self, states=_copied(self.states))
+                return replace(self, states=copied(self.states))
         return replace(self, checksums=ranks.checksums_of(self.states, with_shards=True))
 
     def has_changed(self) -> bool:
@@ -100,17 +100,17 @@ def _tensors_in(value: Any) -> list[Any]:
     return [value] if isinstance(value, torch.Tensor) else []
 
 
-def _copied(value: Any) -> Any:
-    """`copy.deepcopy` refuses a tensor that has a gradient's history, such as a loss."""
+def copied(value: Any) -> Any:
+    """Copy a state. `copy.deepcopy` refuses a tensor that has a gradient's history, such as a loss."""
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
     if isinstance(value, dict):
         mapping = copy.copy(value)
         for key, item in value.items():
-            mapping[key] = _copied(item)
+            mapping[key] = copied(item)
         return mapping
     if isinstance(value, list):
-        return list(map(_copied, value))
+        return list(map(copied, value))
     if isinstance(value, tuple) and not isinstance(value, torch.Size):
-        return tuple(map(_copied, value))
+        return tuple(map(copied, value))
     return value.copy() if isinstance(value, np.ndarray | set) else value

@@ -1,6 +1,7 @@
 """Loading a snapshot into a script's objects, and finding where its loop goes on."""
 
 import copy
+from functools import cached_property
 from typing import Any, NotRequired, TypedDict
 
 import torch
@@ -13,11 +14,11 @@ from covey.elastic.training.data.order import DataPosition
 from covey.elastic.training.data.source import Bookmark
 from covey.elastic.training.resharding.placing import StatePlacer
 from covey.elastic.training.resharding.reader import ShardReader
-from covey.elastic.training.saving import hyperparameters, ranks
+from covey.elastic.training.saving import gradients, hyperparameters, ranks
 from covey.elastic.training.saving.capture import CURSOR, LOOP_END, StateContents
 from covey.elastic.training.saving.resizing import MISSING, agreed, are_weights_apart
 from covey.elastic.training.sharding import optimizers
-from covey.elastic.training.snapshot import Snapshot
+from covey.elastic.training.snapshot import Snapshot, SnapshotPlan
 from covey.elastic.training.values import PlainValue
 from covey.elastic.training.world import Collectives
 
@@ -80,6 +81,20 @@ class Restorer:
         """Load every object, with this rank's own values where the ranks' differed."""
         for name in self._objects:
             self._load(name)
+        self.load_gradients()
+
+    def load_gradients(self) -> None:
+        """Load the gradients that were pending, if any were."""
+        gradients.load(self._objects, self._gradients)
+
+    def variables(self, key: str) -> dict[str, Any]:
+        """Return what the script's loops carried "in_loop" or "at_save". A new rank gets what all had in common."""
+        if not self.is_new_rank:
+            return dict(self._cursor.get(key, {}))
+        by_rank = [one.get(key, {}) for one in self._cursors()]
+        names = [name for name in by_rank[0] if all(name in one for one in by_rank)]
+        checksums = {name: {SnapshotPlan({"": one[name]}).checksum() for one in by_rank} for name in names}
+        return {name: by_rank[0][name] for name in names if len(checksums[name]) == 1}
 
     def load_plain_values(self) -> None:
         """Load the plain values alone."""
@@ -113,7 +128,7 @@ class Restorer:
 
     def numbers(self) -> dict[int, dict[str, Any]]:
         """Return the numbers that finished loops have left in the script's variables: rank 0's, for a new rank."""
-        return dict((self._read_own(CURSOR) or {}).get("numbers", {}))
+        return dict(self._cursor.get("numbers", {}))
 
     @property
     def is_new_rank(self) -> bool:
@@ -128,6 +143,7 @@ class Restorer:
             self.load()
         else:
             self.load_plain_values()
+            self.load_gradients()
         # Not before now, since the script's set-up has to draw what it drew the first time.
         self.restore_generators()
         goes_on = not self.place.get("is_over") or self.is_forced
@@ -140,6 +156,20 @@ class Restorer:
         if self._world.rank < self._saved_size and not (once and self._has_generators):
             generators.restore(self._snapshot.read(GENERATORS)[self._world.rank], self._contents.generators)
         self._has_generators = True
+
+    @cached_property
+    def _cursor(self) -> dict[str, Any]:
+        return self._read_own(CURSOR) or {}
+
+    def _cursors(self) -> list[dict[str, Any]]:
+        ranks_apart = range(self._saved_size if CURSOR in self._differing else 0)
+        return [self._read(CURSOR, rank) for rank in ranks_apart] or [self._cursor]
+
+    @cached_property
+    def _gradients(self) -> dict[str, Any]:
+        if self._world.size == self._saved_size:
+            return dict(self._cursor.get("gradients", {}))
+        return gradients.mean([one.get("gradients", {}) for one in self._cursors()])
 
     def _load(self, name: str) -> None:
         one = self._objects[name]

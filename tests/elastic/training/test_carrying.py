@@ -93,7 +93,7 @@ SCRIPT = """
             state.stage += 1
 
     results = [globals()[name]() for name in os.environ["PARTS"].split()]
-    files = {one.name: torch.load(one).item() if one.suffix == ".pt" else one.read_bytes().hex() for one in out.iterdir()}
+    files = {one.name: one.read_bytes().hex() for one in out.iterdir()}
     report(results=results, files=files, weights=model.weight[0].tolist())
 """
 

@@ -5,12 +5,15 @@ from collections import Counter
 
 import pytest
 
+from tests.cluster import SHORT_TIMEOUTS
 from tests.elastic import mortal
+from tests.elastic.launcher.test_nodes import join, launch
+from tests.processes import wait_until
 
 pytestmark = pytest.mark.services
 
 COMMON = """
-import hashlib, os
+import copy, hashlib, os
 from pathlib import Path
 import torch, torchmetrics
 from torch.utils.data import DataLoader, TensorDataset
@@ -24,12 +27,14 @@ class Net(L.LightningModule):
         super().__init__()
         self.net = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Dropout(0.05), torch.nn.Linear(8, 1))
         self.count, self.history = torchmetrics.SumMetric(), []
+        self.hook_calls, self.outputs = 0, []
 
     def on_fit_start(self):
         torch.nn.init.zeros_(self.net[2].weight)
 
     def on_save_checkpoint(self, checkpoint):
         checkpoint["history"] = self.history
+        self.hook_calls += 1
 
     def on_load_checkpoint(self, checkpoint):
         self.history = checkpoint["history"]
@@ -41,6 +46,7 @@ class Net(L.LightningModule):
         loss = torch.nn.functional.mse_loss(self.net(x), y)
         self.log("loss", loss, on_step=False, on_epoch=True, sync_dist=True)
         self.count.update(len(x))
+        self.outputs.append({"loss": loss})
         return loss
 
     def validation_step(self, batch, index):
@@ -49,6 +55,8 @@ class Net(L.LightningModule):
     def on_train_epoch_end(self):
         metrics = self.trainer.callback_metrics
         row = [self.global_step, self.count.compute(), metrics["loss"], metrics.get("val_loss", -1)]
+        row += [sum(one["loss"].item() for one in self.outputs), self.hook_calls]
+        self.outputs.clear()
         self.history.append(list(map(float, row)))
         self.count.reset()
 
@@ -84,17 +92,37 @@ class Faults(L.Callback):
         if trainer.current_epoch == 3:
             die_once("validating")
 
+class Steering(L.Callback):
+    def on_train_start(self, trainer, net):
+        self.average = copy.deepcopy(net.net)
+    def on_train_epoch_start(self, trainer, net):
+        if trainer.current_epoch == 1:
+            net.net[1].eval()
+    def on_train_batch_end(self, trainer, net, *_):
+        self.average[0].bias.data.lerp_(net.net[0].bias.data, 0.1)
+
+class BestFaults(L.callbacks.ModelCheckpoint):
+    def on_train_epoch_end(self, trainer, net):
+        before = list(self.best_k_models)
+        super().on_train_epoch_end(trainer, net)
+        if "attached" in self.dirpath and trainer.current_epoch == 2:
+            trainer.strategy.barrier()
+            assert set(before) - set(self.best_k_models) and all(map(os.path.exists, before))
+            die_once("best")
+
 def train(attach, ckpt_path=None):
-    best = L.callbacks.ModelCheckpoint(monitor="val_loss", save_top_k=2)
+    steering = Steering()
+    best = BestFaults(monitor="val_loss", save_top_k=2)
     each = L.callbacks.ModelCheckpoint(f"each-{attach}", "{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
     stopping = L.callbacks.EarlyStopping("val_loss", min_delta=99, patience=4)
-    trainer, net = fit(28, [best, each, stopping, *[Faults()] * attach], attach, ckpt_path, max_epochs=9)
+    trainer, net = fit(28, [best, each, stopping, steering, *[Faults()] * attach], attach, ckpt_path, max_epochs=9)
     if attach:
         die_once("end")
-    weights = b"".join(one.numpy().tobytes() for one in net.state_dict().values())
+    weights = b"".join(one.numpy().tobytes() for one in [*net.state_dict().values(), steering.average[0].bias.data])
     history = list(net.history)
+    kept = sorted(os.listdir(best.dirpath))
+    assert kept == sorted(Path(path).name for path in best.best_k_models)
     trainer.validate(dataloaders=DataLoader([(0, torch.ones(3), torch.ones(1))]), ckpt_path="best", verbose=False)
-    kept = sorted(Path(path).name for path in best.best_k_models if Path(path).exists())
     return [hashlib.sha256(weights).hexdigest(), history, kept, Path(best.best_model_path).name]
 
 assert L.utilities.rank_zero_only.rank == int(os.environ["RANK"])
@@ -116,7 +144,7 @@ def test_a_killed_trainer_ends_as_a_plain_one_does(covey):
     script = "import lightning.pytorch as L" + COMMON + KILLED
     (report, _), said = mortal.launch(covey, script, "--out", "out", workers=2)
     assert "each worker" not in said  # all imports were done ahead
-    assert len(list(covey.folder.glob("deaths/*"))) == 8
+    assert len(list(covey.folder.glob("deaths/*"))) == 9
     (weights, history, *files), (plain_weights, plain_history, *plain_files) = report["attached"], report["plain"]
     assert (weights, files) == (plain_weights, plain_files)
     assert history == [pytest.approx(row) for row in plain_history]
@@ -170,16 +198,15 @@ class Mortal(L.callbacks.ModelCheckpoint):
         if trainer.current_epoch == 0:
             die_once("checkpoint")
 
-def refusal(version=L.__version__, **options):
-    installed, L.__version__ = L.__version__, version
+def refusal(lacks=None, **options):
+    trainer = L.Trainer(accelerator="cpu", **options)
+    vars(trainer.fit_loop).pop(lacks, None)
     try:
-        elastic.attach(L.Trainer(accelerator="cpu", **options))
+        elastic.attach(trainer)
     except Exception as error:
         return str(error)
-    finally:
-        L.__version__ = installed
 
-errors = [refusal("2.7.0"), refusal(strategy="ddp", devices=3)]
+errors = [refusal("_data_fetcher"), refusal(strategy="ddp", devices=3)]
 Path("own").mkdir(exist_ok=True)
 torch.save({"covey": "run other at step 99."}, "own/taken.ckpt")
 fixed = [L.callbacks.ModelCheckpoint("own", "taken", "step", mode="max", save_on_train_epoch_end=True)]
@@ -206,5 +233,111 @@ def test_fewer_workers_finish_the_epoch_and_checkpoints_keep_their_names(covey):
     steps = {path.stem: torch.load(path).get("global_step") for path in covey.folder.glob("own/*")}
     assert steps == {"taken": None, "taken-v1": 22, "newest": 22, "last": 22}
     assert torch.load(report["first"])["epoch"] == 0
-    assert "2.7.0 is installed" in report["errors"][0]
+    assert "has no fit_loop._data_fetcher" in report["errors"][0]
     assert "would not train on them" in report["errors"][1]
+
+
+MANUAL = """
+class Manual(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+        self.body, self.head = torch.nn.Linear(3, 4).requires_grad_(False), torch.nn.Linear(4, 1)
+        self.losses = []
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.body.requires_grad_(True)
+            self.trainer.optimizers[1].add_param_group({"params": self.body.bias, "lr": 0.05})
+
+    def training_step(self, x, index):
+        if self.is_mortal:
+            with open("seen", "a") as file:
+                file.write("batch ")
+        head, body = self.optimizers(use_pl_optimizer=False)
+        loss = (self.head(self.body(x)) - x[:, :1]).square().mean()
+        self.manual_backward(loss)
+        self.losses.append(loss.item())
+        for optimizer in (head, body) if index % 3 == 2 else (head,):
+            optimizer.step()
+            optimizer.zero_grad()
+        if self.is_mortal and (self.current_epoch, index) in ((1, 1), (2, 4)):
+            die_once("batch", index)
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part, 0.1) for part in (self.head.parameters(), [self.body.weight])]
+
+def train(attach):
+    torch.manual_seed(0)
+    net, trainer = Manual(), L.Trainer(accelerator="cpu", max_epochs=4, barebones=True)
+    net.is_mortal = attach
+    if attach:
+        elastic.attach(trainer, save_every=1)
+    trainer.fit(net, DataLoader(torch.randn(48, 3), 8))
+    return net.losses
+
+if not Path("plain").exists():
+    Path("plain").write_text(repr(train(attach=False)))
+report(plain=eval(Path("plain").read_text()), attached=train(attach=True))
+"""
+
+
+def test_raw_optimisers_are_saved_with_their_gradients_and_what_a_hook_has_unfrozen(covey):
+    (report,), _ = mortal.launch(covey, "import lightning.pytorch as L" + COMMON + MANUAL)
+    assert report["attached"] == report["plain"]
+    assert report["plain"][-1] < report["plain"][0] / 10
+    assert len((covey.folder / "seen").read_text().split()) == 4 * 6 + 2
+
+
+NODES = """
+import itertools, os, time
+from pathlib import Path
+import lightning as L, torch
+from covey import elastic
+
+class Line(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.worlds = torch.nn.Parameter(torch.zeros(1)), []
+
+    def training_step(self, x):
+        self.worlds.append(self.trainer.world_size)
+        if self.worlds.count(2) == 30:
+            Path(FOLDER, "grown").touch()
+        self.trainer.should_stop = 2 in self.worlds and self.worlds[-5:] == [1] * 5
+        time.sleep(0.03)
+        return (self.weight - x - self.global_rank).square().mean()
+
+    def on_train_batch_end(self, *_):
+        if self.worlds[-25:] == [2] * 25:
+            assert abs(self.weight.item() - 1.5) < 0.01
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.25)
+
+data = torch.utils.data.DataLoader(torch.ones(16))
+if os.environ["WORLD_SIZE"] == "2":
+    try:
+        L.Trainer(devices=1, num_nodes=1, max_steps=1, barebones=True).fit(Line(), data)
+    except Exception as error:
+        print(error)
+# LightningCLI passes on these defaults.
+model, trainer = Line(), L.Trainer(devices="auto", num_nodes=1, strategy="auto", max_epochs=-1, barebones=True)
+elastic.attach(trainer, save_every=1)
+trainer.fit(model, data)
+assert len(model.worlds) == trainer.global_step
+print(f"ends at {model.weight.item():.1f} after {[size for size, _ in itertools.groupby(model.worlds)]}")
+"""
+
+
+def test_a_node_joins_and_the_first_is_lost_with_the_arguments_of_lightning_cli(covey, cluster):
+    join(cluster.start_server(timeouts=SHORT_TIMEOUTS), "a")
+    job = launch(cluster, "--nnodes=1:2", covey.write("train.py", f"FOLDER = {str(covey.folder)!r}" + NODES))
+    wait_until(lambda: (cluster.job(job)["training"] or {}).get("step"), 90)
+    join(cluster, "b")
+    wait_until((covey.folder / "grown").exists, 90)
+    cluster.kill(cluster.nodes["a"])
+    cluster("wait", job)
+    log = cluster.job_log(job)
+    assert "ends at 1.0 after [1, 2, 1]" in log
+    assert "would train on 1, apart from the others" in log

@@ -57,20 +57,33 @@ class Faults(TrainerCallback):
     def on_evaluate(self, args, state, control, **_):
         if state.global_step in (12, 15):
             die_once("evaluating", state.global_step)
+    def on_save(self, args, state, control, **_):
+        if state.global_step == 9:  # the best before has to outlast this kill
+            torch.distributed.barrier()
+            assert state.best_global_step == 9 and Path("attached/checkpoint-6").exists()
+            die_once("saved")
     def on_train_end(self, *_, **__):
         die_once("end")
 
+class Counting(TrainerCallback):
+    def __init__(self):
+        self.steps = []
+    def on_step_end(self, args, state, control, **_):
+        self.steps += [state.global_step] * (state.global_step > 3)
+
 def train(folder, attach):
-    callbacks = [EarlyStoppingCallback(5, early_stopping_threshold=9), *[Faults()] * attach]
+    counting = Counting()
+    callbacks = [EarlyStoppingCallback(5, early_stopping_threshold=9), counting, *[Faults()] * attach]
     trainer = trainer_of(
         folder, [sample(number) for number in range(27)], callbacks,
         per_device_train_batch_size=2, gradient_accumulation_steps=2, num_train_epochs=9, logging_steps=2,
         eval_strategy="steps", eval_steps=3, save_steps=3, load_best_model_at_end=True,
-        restore_callback_states_from_checkpoint=True,
+        restore_callback_states_from_checkpoint=True, save_total_limit=1 if attach else None,
     )
     if attach:
         elastic.attach(trainer, save_every=1)
     trainer.train(resume_from_checkpoint=attach and "plain/checkpoint-3")
+    assert counting.steps == list(range(4, 19))
     weights = b"".join(one.numpy().tobytes() for one in trainer.model.state_dict().values())
     names = ("step", "epoch", "loss", "eval_loss", "learning_rate")
     history = [{name: row[name] for name in names if name in row} for row in trainer.state.log_history]
@@ -98,14 +111,14 @@ def test_a_killed_trainer_ends_as_a_plain_one_does(covey):
     """It begins at a checkpoint of the plain one's, in mid-epoch, stops early, and loads its best model."""
     (report, _), said = mortal.launch(covey, COMMON + KILLED, "--out", "out", "--hang-timeout=4s", workers=2)
     assert "in on_step_begin" in said  # the stack of the rank that hung
-    assert len(list(covey.folder.glob("deaths/*"))) == 7
+    assert len(list(covey.folder.glob("deaths/*"))) == 8
     (weights, steps, history), (plain_weights, _, plain_history) = report["attached"], report["plain"]
     assert (weights, steps) == (plain_weights, 18)
     # The Trainer's own checkpoint lacks the loss since its last log.
     assert [row for row in history if row["step"] > 4] == [row for row in plain_history if row["step"] > 4]
     losses = [row["eval_loss"] for row in history if "eval_loss" in row]
     assert losses[-1] < losses[0] / 3
-    assert (covey.folder / "attached/checkpoint-18/optimizer.pt").exists()
+    assert len(list(covey.folder.glob("attached/checkpoint-*/optimizer.pt"))) == 1
     logged = map(json.loads, (covey.folder / "out/metrics.jsonl").read_text().splitlines())
     assert [row["eval_loss"] for row in logged if "eval_loss" in row] == pytest.approx(losses[1:])
     assert "auto_find_batch_size" in report["errors"][0]

@@ -1,6 +1,5 @@
 """Telling which kind of trainer a script has."""
 
-import sys
 from datetime import timedelta
 from typing import Any
 
@@ -16,8 +15,6 @@ _ATTACHMENTS = {
     "lightning.pytorch.trainer.trainer": LightningAttachment,
     "pytorch_lightning.trainer.trainer": LightningAttachment,
 }
-# Private parts of each trainer are used, which another release may have changed without any error to show for it.
-_TESTED_RELEASES = {"transformers": "5.27", "lightning": "2.6", "pytorch_lightning": "2.6"}
 _attached: list[Any] = []
 
 
@@ -42,14 +39,4 @@ def attach(trainer: Any, *, save_every: int | str | timedelta | None = None) -> 
         raise UsageError(
             "a script has one attached trainer or one elastic.State; launch each training as a job of its own"
         )
-    _check_release(kind.__module__.partition(".")[0])
     _attached.append(_ATTACHMENTS[kind.__module__](trainer, save_every))
-
-
-def _check_release(package: str) -> None:
-    installed, tested = sys.modules[package].__version__, _TESTED_RELEASES[package]
-    if not installed.startswith(f"{tested}."):
-        raise UsageError(
-            f"elastic.attach can restore the Trainer of {package} {tested}, and {installed} is installed; "
-            f"install '{package}=={tested}.*', or leave elastic.attach out and resume from its own checkpoints"
-        )

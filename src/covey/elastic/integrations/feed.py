@@ -2,7 +2,9 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -34,6 +36,23 @@ def once_only(method: str) -> UsageError:
     return UsageError(
         f"an attached trainer can {method}() only once, since a restart could not tell the calls apart; "
         "attach it just before its last training, or launch each as a job of its own"
+    )
+
+
+def check_parts(trainer: Any, package: str, paths: Iterable[str], releases: str) -> None:
+    """Refuse a release that lacks one of the private parts that are used, each a path of attributes from `trainer`."""
+    for path in paths:
+        try:
+            operator.attrgetter(path)(trainer)
+        except AttributeError:
+            raise other_release(package, f"has no {path}", releases) from None
+
+
+def other_release(package: str, fault: str, releases: str) -> UsageError:
+    """The error for a release that does not fit. `releases` are those that are known to."""
+    return UsageError(
+        f"elastic.attach cannot restore the Trainer of {package} {sys.modules[package].__version__}, which {fault}; "
+        f"install '{package}{releases}', or leave elastic.attach out and resume from its own checkpoints"
     )
 
 
@@ -127,6 +146,7 @@ class BatchFeed:
         self._batches: Iterator[LoopStep] = iter(())
         self._next: LoopStep | None = None
         self._loop: StepIterator | None = None
+        self._after_save: Callable[[], None] | None = None
 
     @property
     def has_begun(self) -> bool:
@@ -176,9 +196,14 @@ class BatchFeed:
         self._source.samples += step.samples
         return step.item
 
-    def save_soon(self) -> None:
-        """Save after the step in hand, as the trainer has deleted checkpoints that the save before may name."""
+    def save_soon(self, then: Callable[[], None]) -> None:
+        """Save after the step in hand. Only `then` may the trainer delete checkpoints, which the save before names."""
         self._state.runner.save_soon()
+        self._after_save = then
+
+    def holds_on_rank_zero(self, fact: bool) -> bool:
+        """Return rank 0's `fact`. Every rank has to call this."""
+        return bool(self._state.world.greatest([fact and not self._state.world.rank])[0])
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         """Record those of a trainer's metrics that are single numbers."""
@@ -191,6 +216,7 @@ class BatchFeed:
         self._close_epoch()
         self._source.is_over = True
         next(self._begun(), None)
+        self._follow_save()
 
     def close(self) -> None:
         """Stop saving. A step in hand may be half done, and does not count."""
@@ -203,6 +229,12 @@ class BatchFeed:
         if self._updates != self._count_updates():
             self._updates = self._count_updates()
             next(self._begun())
+            self._follow_save()
+
+    def _follow_save(self) -> None:
+        if self._after_save and not self._state.runner.is_save_due:
+            action, self._after_save = self._after_save, None
+            action()
 
     def _begun(self) -> StepIterator:
         """Beginning the loop restores the random generators, so it waits until the trainer's set-up has drawn."""

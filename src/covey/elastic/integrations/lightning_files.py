@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from covey.core.console.terminal import say
 from covey.elastic import launcher_connection
 
 _VERSION = re.compile(r"/version_\d+/checkpoints$")
@@ -16,6 +17,8 @@ class CheckpointFiles:
 
     Lightning would take them for another run's, write `best-v1.ckpt` from then on, and leave `best.ckpt` stale. So each
     checkpoint gets a stamp, which tells this run's files from those of any other in the same folder.
+
+    A file that Lightning deletes is only `retired`, until a save of Covey's no longer names it.
     """
 
     def __init__(self, trainer: Any) -> None:
@@ -24,7 +27,36 @@ class CheckpointFiles:
         self._trainer, self._write = trainer, trainer.strategy.save_checkpoint
         self._first_step = 0
         self._written: set[str] = set()  # since the script started
+        self.retired: list[str] = []
+        self._remove = trainer.strategy.remove_checkpoint
         trainer.strategy.save_checkpoint = self._write_stamped
+        trainer.strategy.remove_checkpoint = lambda path: self.retired.append(str(path))
+
+    def remove_retired(self) -> None:
+        """Delete the files that Lightning is done with."""
+        while self.retired:
+            self._remove(self.retired.pop())
+
+    def stop_retiring(self) -> None:
+        """Let Lightning delete its files at once again."""
+        self._trainer.strategy.remove_checkpoint = self._remove
+
+    def forget_lost(self) -> None:
+        """Take from each ModelCheckpoint's best those that are gone, as when a job goes back to an older save."""
+        for callback in self._trainer.checkpoint_callbacks:
+            best = getattr(callback, "best_k_models", {})
+            paths = self._trainer.strategy.broadcast(list(best) if getattr(callback, "save_top_k", 0) > 0 else [])
+            lost = [path for path in paths if not type(callback).file_exists(callback, path, self._trainer)]
+            if not lost:
+                continue
+            if self._trainer.is_global_zero:
+                say(f"covey: {', '.join(lost)} is gone, so ModelCheckpoint goes on without it")
+            callback.best_k_models = {
+                path: best[path] for path, kept in zip(best, paths, strict=True) if kept not in lost
+            }
+            ranked = sorted(callback.best_k_models, key=best.get, reverse=callback.mode == "max") or [""]
+            callback.best_model_path, callback.kth_best_model_path = ranked[0], ranked[-1]
+            callback.best_model_score = best.get(ranked[0])
 
     def watch(self) -> None:
         """Hide from each ModelCheckpoint the files that this run wrote after the step at which it now begins."""
@@ -35,6 +67,7 @@ class CheckpointFiles:
 
     def _write_stamped(self, checkpoint: dict[str, Any], filepath: Any, *arguments: Any, **options: Any) -> None:
         self._written.add(str(filepath))
+        self.retired = [path for path in self.retired if path != str(filepath)]
         stamp = f"run {self.run} at step {self._trainer.global_step}."
         self._write(checkpoint | {"covey": stamp}, filepath, *arguments, **options)
 
@@ -43,7 +76,7 @@ class CheckpointFiles:
             return False
         is_unknown = trainer.is_global_zero and str(filepath) not in self._written
         is_undone = is_unknown and self._stamped_step(filepath) > self._first_step
-        return not trainer.strategy.reduce_boolean_decision(is_undone, all=False)
+        return not trainer.strategy.reduce_boolean_decision(is_undone or str(filepath) in self.retired, all=False)
 
     def _stamped_step(self, path: Any) -> int:
         """The step at which this run wrote a file, or -1 if it did not. Nothing is unpickled."""

@@ -3,27 +3,40 @@
 import copy
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from covey.elastic.integrations.attributes import HookAttributes, is_from_framework
 from covey.elastic.integrations.feed import OWN
 from covey.elastic.integrations.lightning_files import CheckpointFiles, keep_folder
+from covey.elastic.integrations.lightning_updates import UpdateCounter
 
 # What a State keeps by itself, and what the script makes anew.
 _LEFT_OUT = (
     *("state_dict", "optimizer_states", "lr_schedulers"),
     *("hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type"),
 )
-_EXTRA = "covey:extra"
+_CHECKPOINT_HOOKS = ("on_save_checkpoint", "on_load_checkpoint")
+_EXTRA, _ATTRIBUTES = "covey:extra", "covey:attributes"
 
 
 class LightningProgress:
-    """The rest of Lightning's own checkpoint, with what hooks add to it, and the running metrics that it lacks."""
+    """The rest of Lightning's own checkpoint, and what that lacks: running metrics, and what hooks have changed."""
 
-    def __init__(self, trainer: Any, files: CheckpointFiles) -> None:
-        self._trainer, self._files = trainer, files
+    def __init__(self, trainer: Any, files: CheckpointFiles, updates: UpdateCounter) -> None:
+        self._trainer, self._files, self._updates = trainer, files, updates
+        apart = [
+            trainer,
+            trainer.datamodule,
+            *trainer.loggers,
+            *trainer.optimizers,
+            *trainer.strategy._lightning_optimizers,
+        ]
+        apart += [config.scheduler for config in trainer.lr_scheduler_configs]
+        self.attributes = HookAttributes(trainer.lightning_module, trainer.callbacks, apart)
         self._limits = [trainer.max_steps, trainer.max_epochs]
         self._saved: Mapping[str, Any] = {}
         self._totals: dict[str, list[Any]] = {}  # of `self.log(on_epoch=True)`, until each is logged again
@@ -35,9 +48,10 @@ class LightningProgress:
         self._as_made = {one: copy.deepcopy((one.state_dict(), _settings_of(one.optimizer))) for one in schedulers}
 
     def state_dict(self) -> dict[str, Any]:
-        """Return it all. This calls the `on_save_checkpoint` hooks."""
+        """Return it all."""
         trainer = self._trainer
-        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        with _only_lightnings_hooks(trainer):
+            checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
         checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
         live = trainer.lightning_module.state_dict()
         weights = checkpoint.get("state_dict", {})
@@ -46,28 +60,55 @@ class LightningProgress:
             "weights": {name: one for name, one in weights.items() if not _is_same(one, live.get(name))},
             "batches": trainer.num_training_batches,
             "is_in_epoch": self.is_in_epoch,
+            "workers": trainer.world_size,
             "run": self._files.run,
+            "retired": list(self._files.retired),
             "stopped_with": self._limits if trainer.should_stop else None,
             "last_saved": [getattr(one, "_last_global_step_saved", 0) for one in trainer.checkpoint_callbacks],
         }
         own = {
+            "gradients": self._updates.pending_gradients(),
             "latest": dict(trainer._logger_connector._callback_metrics),
             "totals": self._totals | {key: _total_of(one) for key, one in self._epoch_metrics().items()},
             "metrics": {name: {key: getattr(one, key) for key in one._defaults} for name, one in self._metrics()},
         }
-        return {key: value for key, value in checkpoint.items() if key not in _LEFT_OUT} | {_EXTRA: extra, OWN: own}
+        kept = {key: value for key, value in checkpoint.items() if key not in _LEFT_OUT}
+        return kept | {_EXTRA: extra, _ATTRIBUTES: self.attributes.state_dict(), OWN: own}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Put it all back, but as it was before the epoch in hand, so that Lightning begins that as any other."""
-        self._saved = saved
+        is_first, self._saved = not self._saved, saved
         self.is_in_epoch = saved[_EXTRA]["is_in_epoch"]
         self._files.run = saved[_EXTRA]["run"]
         self.apply(is_in_epoch=False)
+        if is_first:
+            self._files.retired = list(saved[_EXTRA]["retired"])
+            self._files.remove_retired()
+            self.attributes.load_before_hooks(saved[_ATTRIBUTES])
+
+    def make_hooks_objects(self) -> None:
+        """With no step left Lightning skips the hooks for the start. Run the script's, if it lacks what they make."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        for name in ("on_train_start", "on_train_epoch_start"):
+            if self.attributes.lacks_objects(self._saved[_ATTRIBUTES]):
+                module._current_fx_name = name  # which `self.log` asks for
+                for callback in trainer.callbacks:
+                    if not getattr(callback, name).__module__.startswith(
+                        ("covey.", "lightning.", "pytorch_lightning.")
+                    ):
+                        getattr(callback, name)(trainer, module)
+                getattr(module, name)()
+                module._current_fx_name = None
+
+    def apply_attributes(self) -> None:
+        """Undo what the hooks that a restart runs again have done to the attributes of the module and the callbacks."""
+        is_resized = self._saved[_EXTRA]["workers"] != self._trainer.world_size
+        self.attributes.load_after_hooks(self._saved[_ATTRIBUTES], is_resized=is_resized)
 
     def apply(self, *, is_in_epoch: bool) -> None:
-        """Put back what was loaded, whatever hooks have done to it since. This calls the `on_load_checkpoint` hooks."""
+        """Put back what was loaded, whatever hooks have done to it since."""
         trainer, module = self._trainer, self._trainer.lightning_module
-        checkpoint = copy.deepcopy(dict(self._saved))
+        checkpoint = copy.deepcopy({key: value for key, value in self._saved.items() if key != _ATTRIBUTES})
         extra, own = checkpoint.pop(_EXTRA), checkpoint.pop(OWN, None)
         checkpoint["state_dict"] = module.state_dict() | extra["weights"]
         checkpoint["optimizer_states"] = [optimizer.state_dict() for optimizer in trainer.optimizers]
@@ -76,12 +117,12 @@ class LightningProgress:
         for callback, step in zip(trainer.checkpoint_callbacks, extra["last_saved"], strict=False):
             keep_folder(callback, checkpoint["callbacks"].get(callback.state_key, {}))
             callback._last_global_step_saved = step
-        module.on_load_checkpoint(checkpoint)
         connector = trainer._checkpoint_connector
         connector._loaded_checkpoint = checkpoint
         try:
             connector.restore_datamodule()
-            connector.restore_callbacks()
+            with _only_lightnings_hooks(trainer):
+                connector.restore_callbacks()
             connector.restore_precision_plugin_state()
         finally:
             connector._loaded_checkpoint = {}
@@ -89,6 +130,7 @@ class LightningProgress:
         trainer.should_stop = extra["stopped_with"] == self._limits
         if own:
             self._load_metrics(own)
+            self._updates.load_gradients(own["gradients"])
 
     def add_saved_totals(self) -> None:
         """Add the epoch's steps before the restart to each metric that has now been logged."""
@@ -127,7 +169,9 @@ class LightningProgress:
         epoch = fit.epoch_loop
         fit.load_state_dict(state)
         for loop in (fit, epoch, epoch.val_loop, epoch.automatic_optimization, epoch.manual_optimization):
-            loop.on_iteration_done()  # or each would take its own measures for a restart
+            loop.restarting = False  # or each would take its own measures for a restart
+            if hasattr(loop, "on_iteration_done"):  # since Lightning 2.5
+                loop.on_iteration_done()
         if not is_in_epoch:
             fit.epoch_progress.reset_on_restart()
 
@@ -148,6 +192,24 @@ class LightningProgress:
         from torchmetrics import Metric
 
         return [(name, one) for name, one in self._trainer.lightning_module.named_modules() if isinstance(one, Metric)]
+
+
+@contextmanager
+def _only_lightnings_hooks(trainer: Any) -> Iterator[None]:
+    """Leave out the script's checkpoint hooks, which may write files or count. What they read is in its attributes."""
+    owners = [trainer.lightning_module, *trainer.callbacks]
+    hooks = [(owner, name, vars(owner).get(name)) for owner in owners for name in _CHECKPOINT_HOOKS]
+    try:
+        for owner, name, _ in hooks:
+            base = next((kind for kind in type(owner).__mro__ if is_from_framework(kind) and hasattr(kind, name)), None)
+            if base:
+                vars(owner)[name] = getattr(base, name).__get__(owner)
+        yield
+    finally:
+        for owner, name, own in hooks:
+            vars(owner).pop(name, None)
+            if own:
+                vars(owner)[name] = own
 
 
 def _steps_each_update(config: Any) -> bool:

@@ -15,13 +15,25 @@ from torch.utils.data import DataLoader
 
 from covey.core.console.terminal import say
 from covey.core.errors import UsageError
-from covey.elastic.integrations.feed import BatchFeed, has_snapshot, once_only
+from covey.elastic.integrations.added_groups import AddedGroups
+from covey.elastic.integrations.feed import BatchFeed, check_parts, has_snapshot, once_only, other_release
 from covey.elastic.integrations.lightning_files import CheckpointFiles
 from covey.elastic.integrations.lightning_progress import LightningProgress
+from covey.elastic.integrations.lightning_updates import UpdateCounter
 
 _OWN_CHECKPOINTS = "leave elastic.attach out, and resume with ckpt_path"
 # These change the optimisers or the model's shape as they train, or train by themselves.
 _UNRESTORABLE = ("BaseFinetuning", "StochasticWeightAveraging", "ModelPruning", "BatchSizeFinder", "LearningRateFinder")
+_RELEASES = ">=2.2,<2.7"
+_PRIVATE_PARTS = (
+    *("_logger_connector.log_metrics", "_logger_connector._callback_metrics", "strategy._lightning_optimizers"),
+    *("_signal_connector.register_signal_handlers", "strategy.process_dataloader", "strategy.remove_checkpoint"),
+    *(f"_checkpoint_connector.{name}" for name in ("dump_checkpoint", "_select_ckpt_path", "_loaded_checkpoint")),
+    *(f"_checkpoint_connector.restore_{name}" for name in ("datamodule", "callbacks", "precision_plugin_state")),
+    *(f"fit_loop.{name}" for name in ("_combined_loader", "_data_fetcher", "epoch_progress.reset_on_restart")),
+    *(f"fit_loop.epoch_loop.{name}" for name in ("_results", "batch_progress.current.ready", "val_loop.restarting")),
+    *(f"fit_loop.epoch_loop.{name}_optimization.restarting" for name in ("automatic", "manual")),
+)
 
 
 class LightningAttachment:
@@ -32,6 +44,7 @@ class LightningAttachment:
         self._package = importlib.import_module(base.__module__.removesuffix(".trainer.trainer"))
         self._trainer, self._save_every = trainer, save_every
         self._feed: BatchFeed | None = None
+        self._check_release()
         self._check_strategy()
         self._check_callbacks()
         self._fit, self._save_checkpoint = trainer.fit, trainer.save_checkpoint
@@ -65,9 +78,14 @@ class LightningAttachment:
                 attachment._take_over_data()
 
             def on_train_epoch_start(self, *_: Any) -> None:
+                attachment._progress.attributes.note_first_epoch()
                 attachment._take_over_data()
 
+            def on_train_batch_start(self, *_: Any) -> None:
+                attachment._updates.begin_batch()
+
             def on_train_batch_end(self, *_: Any) -> None:
+                attachment._updates.end_batch()
                 attachment._progress.add_saved_totals()
 
             def on_fit_end(self, *_: Any) -> None:
@@ -90,7 +108,9 @@ class LightningAttachment:
         finally:
             trainer.num_sanity_val_steps = sanity_steps
             vars(trainer._checkpoint_connector).pop("_select_ckpt_path", None)
+            self._files.stop_retiring()
             if self._feed:
+                self._updates.close()
                 self._feed.close()
 
     def _restore(self) -> None:
@@ -99,13 +119,14 @@ class LightningAttachment:
             raise self._refusal("a training_step that takes dataloader_iter")
         if any(hasattr(optimizer, "consolidate_state_dict") for optimizer in trainer.optimizers):
             raise self._refusal("ZeroRedundancyOptimizer")
-        objects = {"model": trainer.strategy.model}
+        objects = {"model": trainer.strategy.model, "groups": AddedGroups(trainer.lightning_module, trainer.optimizers)}
         for number, optimizer in enumerate(trainer.optimizers):
             objects[f"optimizer_{number}" if number else "optimizer"] = optimizer
         for number, config in enumerate(trainer.lr_scheduler_configs):
             objects[f"scheduler_{number}" if number else "scheduler"] = config.scheduler
-        self._progress = LightningProgress(trainer, self._files)
-        self._feed = BatchFeed(objects, self._progress, self._save_every, lambda: trainer.global_step)
+        self._updates = UpdateCounter(trainer)
+        self._progress = LightningProgress(trainer, self._files, self._updates)
+        self._feed = BatchFeed(objects, self._progress, self._save_every, self._updates.count)
 
     def _held_back(self, loader: Any) -> Any:
         """Lightning begins to read a loader as it sets it up, which would take a stream's first samples."""
@@ -127,23 +148,32 @@ class LightningAttachment:
             raise self._refusal("several training DataLoaders")
         (held,) = combined.flattened
         combined.flattened = [held.loader]
-        loop._data_fetcher = FeedFetcher(self._trainer, self._feed, self._progress)
+        loop._data_fetcher = FeedFetcher(self._trainer, self._feed, self._progress, self._files)
 
     def _finish(self) -> None:
         assert self._feed
-        self._feed.undo_changes()
+        if has_snapshot() and not self._feed.has_begun:
+            self._progress.make_hooks_objects()
+            self._feed.undo_changes()
+            self._progress.apply_attributes()
         self._progress.is_in_epoch = False
         self._feed.finish()
 
     def _save_own_checkpoint(self, *arguments: Any, **options: Any) -> None:
         self._save_checkpoint(*arguments, **options)
         if self._feed:
-            self._feed.save_soon()
+            self._feed.save_soon(then=self._files.remove_retired)
 
     def _log(self, metrics: Mapping[str, Any], *arguments: Any, **options: Any) -> None:
         self._log_metrics(metrics, *arguments, **options)
         if self._feed:
             self._feed.log(metrics)
+
+    def _check_release(self) -> None:
+        package = self._package.__name__.partition(".")[0]
+        if tuple(map(int, self._package.__version__.split(".")[:2])) < (2, 2):  # which no part's name shows
+            raise other_release(package, "fetches its batches in another way", _RELEASES)
+        check_parts(self._trainer, package, _PRIVATE_PARTS, _RELEASES)
 
     def _check_strategy(self) -> None:
         """Refuse a strategy that shards, or that does not use the job's workers. DDP is told how many nodes it has."""
@@ -191,8 +221,8 @@ class UnreadLoader:
 class FeedFetcher:
     """Stands in for the fit loop's data fetcher, and takes the batches from a `BatchFeed`."""
 
-    def __init__(self, trainer: Any, feed: BatchFeed, progress: LightningProgress) -> None:
-        self._trainer, self._feed, self._progress = trainer, feed, progress
+    def __init__(self, trainer: Any, feed: BatchFeed, progress: LightningProgress, files: CheckpointFiles) -> None:
+        self._trainer, self._feed, self._progress, self._files = trainer, feed, progress, files
         self.fetched = 0  # which Lightning adds to
 
     @property
@@ -224,8 +254,12 @@ class FeedFetcher:
         feed.undo_changes()
         if has_snapshot() and not feed.has_begun and self._progress.is_in_epoch:
             self._progress.apply(is_in_epoch=True)
+            self._progress.apply_attributes()
         else:
             self._progress.end_epoch()
+        if has_snapshot() and not feed.has_begun:
+            self._files.forget_lost()
+        self._progress.attributes.note_changes()
         self._progress.is_in_epoch = True
         feed.begin_epoch(trainer.fit_loop._combined_loader.flattened[0], epoch, skipped)
         # After a resize the epoch has another number of batches, and Lightning validates by their numbers.

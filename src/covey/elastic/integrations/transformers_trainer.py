@@ -5,9 +5,11 @@ wrapped too: its first call runs all epochs that are left, on the feed's batches
 """
 
 import copy
+import inspect
 import json
 import math
 import os
+import sys
 import warnings
 from collections.abc import Mapping
 from functools import wraps
@@ -18,7 +20,9 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from covey.core.console.terminal import say
 from covey.core.errors import UsageError
-from covey.elastic.integrations.feed import OWN, BatchFeed, has_snapshot, once_only
+from covey.elastic.integrations.added_groups import AddedGroups
+from covey.elastic.integrations.attributes import HookAttributes, numbered
+from covey.elastic.integrations.feed import OWN, BatchFeed, check_parts, has_snapshot, once_only, other_release
 
 # Of its TrainerState. The other fields follow from the arguments and the rank.
 _COUNTED = (
@@ -26,6 +30,16 @@ _COUNTED = (
     *("best_metric", "best_global_step", "best_model_checkpoint"),
 )
 _RUNNING = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "_initial_num_input_tokens_seen")
+_RELEASES = ">=5.3,<5.28"
+_PRIVATE_PARTS = (
+    *("_run_epoch", "_inner_training_loop", "_load_rng_state", "_created_lr_scheduler"),
+    *("get_total_train_batch_size", "current_flos", *(f"state.{name}" for name in _COUNTED)),
+)
+_PARTS_IN_TRAINING = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged")
+_EPOCH_ARGUMENTS = (
+    *("epoch", "train_dataloader", "steps_in_epoch", "num_update_steps_per_epoch"),
+    *("resume_from_checkpoint", "steps_trained_in_current_epoch"),
+)
 _OWN_CHECKPOINTS = "leave elastic.attach out, and resume from the Trainer's own checkpoints"
 
 
@@ -33,10 +47,13 @@ class TransformersAttachment:
     """Ties a transformers Trainer to a `BatchFeed`."""
 
     def __init__(self, trainer: Any, save_every: Any) -> None:
+        _check_release(trainer)
         _check(trainer)
         self._trainer, self._save_every = trainer, save_every
         self._feed: BatchFeed | None = None
         self._train, self._run_epoch = trainer.train, trainer._run_epoch
+        self._module: Any = sys.modules["transformers.trainer"]
+        self._rotate = self._module.rotate_checkpoints
         self._evaluates_on_start = trainer.args.eval_on_start
 
         @wraps(self._train)
@@ -55,6 +72,9 @@ class TransformersAttachment:
             def on_train_begin(self, *_: Any, **__: Any) -> None:
                 attachment._restore()
 
+            def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+                attachment._progress.attributes.note_first_epoch()
+
             def on_step_end(self, *_: Any, **__: Any) -> None:
                 attachment._count_epoch()
 
@@ -64,7 +84,8 @@ class TransformersAttachment:
 
             def on_save(self, *_: Any, **__: Any) -> None:
                 if attachment._feed:
-                    attachment._feed.save_soon()
+                    attachment._progress.has_old_checkpoints = True
+                    attachment._feed.save_soon(then=attachment._delete_old_checkpoints)
 
         return CoveyCallback()
 
@@ -75,15 +96,37 @@ class TransformersAttachment:
             checkpoint = None
             if self._trainer.is_world_process_zero():
                 say("covey: going on from Covey's own save, in place of resume_from_checkpoint")
+        self._module.rotate_checkpoints = lambda *_, **__: None  # until a save no longer names the old ones
         try:
             return self._train(checkpoint, *arguments, **options)
         finally:
+            self._module.rotate_checkpoints = self._rotate
             if self._feed:
                 self._feed.close()
 
+    def _delete_old_checkpoints(self) -> None:
+        args, best = self._trainer.args, self._trainer.state.best_model_checkpoint
+        if self._progress.has_old_checkpoints and args.should_save:
+            limit = args.save_total_limit
+            self._rotate(output_dir=args.output_dir, save_total_limit=limit, best_model_checkpoint=best, use_mtime=True)
+        self._progress.has_old_checkpoints = False
+
+    def _forget_lost_best(self) -> None:
+        """It may be gone if the job has had to go back to an older save."""
+        assert self._feed
+        state = self._trainer.state
+        best = state.best_model_checkpoint
+        if self._feed.holds_on_rank_zero(bool(best) and not Path(best).exists()):
+            if self._trainer.is_world_process_zero():
+                say(f"covey: {best} is gone, so the Trainer takes its best model from the checkpoints to come")
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+
     def _restore(self) -> None:
         trainer = self._trainer
-        objects = {"model": trainer.model_wrapped, "optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
+        check_parts(trainer, "transformers", _PARTS_IN_TRAINING, _RELEASES)
+        groups = AddedGroups(trainer.model, [getattr(trainer.optimizer, "optimizer", trainer.optimizer)])
+        objects = {"model": trainer.model_wrapped, "groups": groups}
+        objects |= {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
         self._progress = TransformersProgress(trainer)
         self._feed = BatchFeed(objects, self._progress, self._save_every, lambda: trainer.state.global_step)
         trainer.args.eval_on_start &= not has_snapshot()
@@ -97,8 +140,12 @@ class TransformersAttachment:
         if has_snapshot():
             feed.undo_changes()
             progress.apply()
+            progress.apply_attributes()
+            if not progress.is_over():
+                self._forget_lost_best()
             call["epoch"] = feed.place.epoch
         while not progress.is_over():
+            progress.attributes.note_changes()
             self._begin_epoch(call)
             left = max(self._length - feed.done, 1)
             updates = math.ceil(left / trainer.args.gradient_accumulation_steps)
@@ -113,6 +160,7 @@ class TransformersAttachment:
             if not progress.has_stopped:
                 trainer.control = trainer.callback_handler.on_epoch_begin(trainer.args, trainer.state, trainer.control)
         feed.finish()
+        self._delete_old_checkpoints()
         trainer.control.should_training_stop = True
 
     def _begin_epoch(self, call: Mapping[str, Any]) -> None:
@@ -159,7 +207,11 @@ class TransformersProgress:
         self._limits = [args.max_steps, args.num_train_epochs]
         self._plan = [trainer.state.max_steps, args.world_size, trainer.get_total_train_batch_size(args), *self._limits]
         self._saved: Mapping[str, Any] = {}
+        apart = [trainer, trainer.args, trainer.state, trainer.control, trainer.accelerator, trainer.model_wrapped]
+        apart += [trainer.optimizer, getattr(trainer.optimizer, "optimizer", None), trainer.lr_scheduler]
+        self.attributes = HookAttributes(trainer.model, trainer.callback_handler.callbacks, apart)
         self.has_stopped = False
+        self.has_old_checkpoints = False  # which `save_total_limit` is yet to delete
         self.has_other_plan = False  # it was saved with another global batch, or other limits
 
     def is_over(self) -> bool:
@@ -178,13 +230,23 @@ class TransformersProgress:
             "ends": self._saved["ends"] if self.has_other_plan else [state.max_steps, state.num_train_epochs],
             "stopped_with": self._limits if self.has_stopped else None,
             "callbacks": {name: _state_of(callback) for name, callback in self._callbacks().items()},
+            "attributes": self.attributes.state_dict(),
+            "workers": trainer.args.world_size,
+            "has_old_checkpoints": self.has_old_checkpoints,
             OWN: {"loss": trainer._tr_loss, "flos": trainer.current_flos},
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Put it all back."""
         self._saved = saved
+        self.has_old_checkpoints = saved["has_old_checkpoints"]
         self.apply()
+        self.attributes.load_before_hooks(saved["attributes"])
+
+    def apply_attributes(self) -> None:
+        """Undo what the hooks that a restart runs again have done to the attributes of the model and the callbacks."""
+        is_resized = self._saved["workers"] != self._trainer.args.world_size
+        self.attributes.load_after_hooks(self._saved["attributes"], is_resized=is_resized)
 
     def apply(self) -> None:
         """Put back what was loaded, whatever callbacks have done to it since."""
@@ -208,12 +270,8 @@ class TransformersProgress:
         """Those that have a state, by their class and their number among its instances."""
         from transformers.trainer_callback import ExportableState
 
-        found: dict[str, Any] = {}
-        for callback in self._trainer.callback_handler.callbacks:
-            if isinstance(callback, ExportableState) or hasattr(callback, "load_state_dict"):
-                number = sum(type(other) is type(callback) for other in found.values())
-                found[f"{type(callback).__name__} {number}"] = callback
-        return found
+        callbacks = self._trainer.callback_handler.callbacks
+        return numbered(one for one in callbacks if isinstance(one, ExportableState) or hasattr(one, "load_state_dict"))
 
 
 def _state_of(callback: Any) -> Any:
@@ -231,6 +289,16 @@ def _load_into(callback: Any, state: Any) -> None:
 
 def _as_json(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _check_release(trainer: Any) -> None:
+    module = sys.modules["transformers.trainer"]
+    check_parts(trainer, "transformers", _PRIVATE_PARTS, _RELEASES)
+    check_parts(module, "transformers", ["rotate_checkpoints"], _RELEASES)
+    taken = inspect.signature(module.Trainer._run_epoch).parameters
+    for name in _EPOCH_ARGUMENTS:
+        if name not in taken:
+            raise other_release("transformers", f"gives _run_epoch no {name}", _RELEASES)
 
 
 def _check(trainer: Any) -> None:

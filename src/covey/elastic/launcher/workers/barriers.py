@@ -4,20 +4,18 @@ Scripts have one rank download or save something, meet at a barrier, and then re
 """
 
 import functools
-import importlib.util
 import inspect
 import os
 import socket
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from covey.core.storage.files import short_name
+from covey.elastic.launcher.workers.import_hooks import after_import
 from covey.elastic.messages.codec import encode
 from covey.elastic.messages.workers import BarrierPassed
 
@@ -27,7 +25,12 @@ _worker: tuple[int, int, BarrierPassed] | None = None  # its pid, the world size
 
 def wrap_barriers(launcher: Path) -> None:
     """Wrap torch's barriers as soon as they are defined, before any module can import them by name."""
-    sys.meta_path.insert(0, _BarrierFinder(launcher))
+
+    def wrap(module: ModuleType) -> None:
+        for barrier in ("barrier", "monitored_barrier"):
+            setattr(module, barrier, _sharing(getattr(module, barrier), module, launcher))
+
+    after_import(_MODULE, wrap)
 
 
 def become_worker() -> None:
@@ -36,26 +39,6 @@ def become_worker() -> None:
     if int(os.environ["GROUP_WORLD_SIZE"]) > 1:
         passed = BarrierPassed(int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["LOCAL_RANK"]))
         _worker = os.getpid(), int(os.environ["WORLD_SIZE"]), passed
-
-
-class _BarrierFinder:
-    def __init__(self, launcher: Path) -> None:
-        self._launcher = launcher
-
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name != _MODULE:
-            return None
-        sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
-        execute = spec.loader.exec_module
-
-        def execute_and_wrap(module: ModuleType) -> None:
-            execute(module)
-            for barrier in ("barrier", "monitored_barrier"):
-                setattr(module, barrier, _sharing(getattr(module, barrier), module, self._launcher))
-
-        spec.loader.exec_module = execute_and_wrap
-        return spec  # type: ignore[no-any-return]
 
 
 def _sharing(barrier: Callable[..., Any], distributed: ModuleType, launcher: Path) -> Callable[..., Any]:

@@ -82,6 +82,7 @@ def serve(
         file_use.become_worker()
     _reseed()
     frameworks.set_ranks()
+    frameworks.make_lightning_use_all_workers()
     snapshot = files[0] if files else None
     invocation = Invocation(setup.job, arguments.recorded(sys.argv[1:], secret_variables.values()), setup.force)
     launcher = LauncherConnection(

@@ -149,6 +149,11 @@ class LoopRunner:
         """Save once the step in hand is complete. Every rank has to call this."""
         self._saver.is_due = True
 
+    @property
+    def is_save_due(self) -> bool:
+        """Whether a save has been asked for, and is not yet made."""
+        return self._saver.is_due
+
     def count_from(self, step: int) -> None:
         """Count the steps from this one on, before the first loop, unless a snapshot has its own count."""
         if not self._catch_up:

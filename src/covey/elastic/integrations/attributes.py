@@ -1,0 +1,163 @@
+"""What hooks keep between steps in the attributes of a model and of callbacks, which is in no state dict."""
+
+import dis
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+
+from covey.core.console.terminal import say
+from covey.core.errors import UsageError
+from covey.elastic.integrations.attribute_values import ABSENT, CannotRebuild, ValueCodec
+from covey.elastic.training.snapshot import SnapshotPlan
+
+# What the classes of these modules set is the trainer's own business, but for `_STEERED`.
+_FRAMEWORKS = (
+    *("torch.nn.modules.module", "torchmetrics.", "lightning.", "pytorch_lightning.", "lightning_fabric."),
+    *("transformers.trainer", "transformers.integrations.", "transformers.utils."),
+)
+_STEERED = {"training", "_hparams", "_automatic_optimization"}
+
+
+class HookAttributes:
+    """Saves each attribute that has changed since this was made, and each parameter's `requires_grad` likewise.
+
+    The others are left as the script makes them, so that a resumed job takes new arguments. `saved_apart` are the
+    objects that an attribute may point at, and that are restored in another way.
+    """
+
+    def __init__(self, model: Any, callbacks: Iterable[Any], saved_apart: Iterable[Any]) -> None:
+        self._model, self._callbacks = model, numbered(callbacks)
+        owners = [model, *self._callbacks.values()]
+        self._codec = ValueCodec([*owners, *model.modules(), *model.buffers(), *saved_apart], _packages_of(owners))
+        self._as_made = self._fingerprints()
+        self._at_first_epoch: dict[str, Any] | None = None
+        self._changed: set[str] = set()
+        self._changed_in_epochs: set[str] = set()
+
+    def note_first_epoch(self) -> None:
+        """Note what the hooks for the start of training have set."""
+        if self._at_first_epoch is None:
+            self._at_first_epoch = self._fingerprints()
+
+    def note_changes(self) -> None:
+        """Save what has changed by now from now on, even if it changes back, since a restart runs its hook again."""
+        self.state_dict()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that has ever been seen to change."""
+        values = {}
+        for path, owner, name in self._attributes():
+            value = self._codec.describe(getattr(owner, name))
+            if path not in self._changed_in_epochs:
+                now = _fingerprint(value)
+                if self._at_first_epoch is not None and now != self._at_first_epoch.get(path, ABSENT):
+                    self._changed_in_epochs.add(path)
+                if now != self._as_made.get(path, ABSENT) or path in self._changed_in_epochs:
+                    self._changed.add(path)
+            if path in self._changed:
+                values[path] = value
+        return {"values": values, "in_epochs": sorted(self._changed_in_epochs)}
+
+    def load_before_hooks(self, saved: Mapping[str, Any]) -> None:
+        """Put back what can be, before the hooks for the start of training have made their objects."""
+        self._changed.update(saved["values"])
+        self._changed_in_epochs.update(saved["in_epochs"])
+        self._load(saved["values"])
+
+    def lacks_objects(self, saved: Mapping[str, Any]) -> bool:
+        """Whether the script is yet to make an object whose state was saved."""
+        return any(lack.has_state for lack in self._load(saved["values"]).values())
+
+    def load_after_hooks(self, saved: Mapping[str, Any], *, is_resized: bool) -> None:
+        """Put it back again. What only the start of training sets stays if it may follow from the node or the size."""
+
+        def is_made_anew(path: str, value: Any) -> bool:
+            follows = isinstance(value, str) or (is_resized and isinstance(value, int | float))
+            return follows and path not in self._changed_in_epochs
+
+        values = {path: value for path, value in saved["values"].items() if not is_made_anew(path, value)}
+        for path, lack in self._load(values).items():
+            if lack.has_state:
+                raise UsageError(
+                    f"a hook has put a {lack} in {path} during the training, and a restart cannot make one; "
+                    "make it in __init__ or setup, or in the load_state_dict of a callback"
+                )
+            say(f"covey: {path} starts afresh, since it held a {lack}, which cannot be saved")
+        self._at_first_epoch = self._fingerprints()
+
+    def _load(self, values: Mapping[str, Any]) -> dict[str, CannotRebuild]:
+        owners, lacks = dict(self._owners()), {}
+        for path, value in values.items():
+            where, _, name = path.rpartition(".")
+            if where not in owners:
+                continue
+            live = getattr(owners[where], name, ABSENT)
+            try:
+                restored = self._codec.rebuild(value, live)
+            except CannotRebuild as lack:
+                lacks[path] = lack
+                continue
+            if restored is not live:
+                setattr(owners[where], name, restored)
+        return lacks
+
+    def _fingerprints(self) -> dict[str, Any]:
+        describe = self._codec.describe
+        return {path: _fingerprint(describe(getattr(owner, name))) for path, owner, name in self._attributes()}
+
+    def _owners(self) -> Iterator[tuple[str, Any]]:
+        yield from self._model.named_modules(prefix="model")
+        yield from self._model.named_parameters(prefix="model")
+        yield from self._callbacks.items()
+
+    def _attributes(self) -> Iterator[tuple[str, Any, str]]:
+        for where, owner in self._owners():
+            if torch.is_tensor(owner):
+                yield f"{where}.requires_grad", owner, "requires_grad"
+                continue
+            reserved = _set_by_frameworks(owner.__class__)
+            states = getattr(owner, "_defaults", ())  # of a torchmetric
+            for name, value in list(vars(owner).items()):
+                if name not in reserved and name not in states and not inspect.isroutine(value):
+                    yield f"{where}.{name}", owner, name
+
+
+def numbered(callbacks: Iterable[Any]) -> dict[str, Any]:
+    """Name each callback by its class, and its number among that class's instances."""
+    found: dict[str, Any] = {}
+    for callback in callbacks:
+        number = sum(type(other) is type(callback) for other in found.values())
+        found[f"{type(callback).__name__} {number}"] = callback
+    return found
+
+
+def is_from_framework(kind: type) -> bool:
+    """Whether a class is a trainer's own, and not the script's."""
+    return kind.__module__.startswith(_FRAMEWORKS)
+
+
+def _packages_of(owners: Iterable[Any]) -> set[str]:
+    """The script's own packages, which may be installed ones."""
+    names = {type(owner).__module__.partition(".")[0] for owner in owners if not is_from_framework(type(owner))}
+    return names - {"torch", "transformers", "covey"}
+
+
+@cache
+def _set_by_frameworks(kind: type) -> frozenset[str]:
+    names = set(vars(torch.nn.Module()))
+    for base in filter(is_from_framework, kind.__mro__):
+        for member in vars(base).values():
+            function = member.fset if isinstance(member, property) else member
+            if inspect.isfunction(function):
+                steps = dis.get_instructions(inspect.unwrap(function))
+                names.update(step.argval for step in steps if step.opname == "STORE_ATTR")
+    return frozenset(names - _STEERED)
+
+
+def _fingerprint(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return repr(value)
+    return SnapshotPlan({"": value}).checksum(with_shards=True)

@@ -341,3 +341,53 @@ def test_a_node_joins_and_the_first_is_lost_with_the_arguments_of_lightning_cli(
     log = cluster.job_log(job)
     assert "ends at 1.0 after [1, 2, 1]" in log
     assert "would train on 1, apart from the others" in log
+
+
+SHARDED = """
+from torch.distributed.fsdp import fully_shard
+
+class Sharded(Net):
+    def configure_model(self):
+        for part in (self.net[0], self.net):
+            fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+    def on_fit_start(self):
+        pass
+
+    def on_train_batch_end(self, outputs, batch, index):
+        if self.is_mortal and (self.current_epoch, index) in ((1, 0), (2, 3)):
+            die_once("batch", index)
+
+def train(attach):
+    torch.manual_seed(0)
+    x = torch.randn(24, 3)
+    data = TensorDataset(torch.arange(24), x, x @ torch.tensor([[1.0], [-2.0], [3.0]]))
+    best = L.callbacks.ModelCheckpoint(f"best-{attach}", monitor="val_loss")
+    trainer = L.Trainer(
+        accelerator="cpu", strategy=L.strategies.ModelParallelStrategy(2, 1), max_epochs=3, callbacks=[best],
+        logger=False, enable_progress_bar=False, enable_model_summary=False,
+    )
+    if attach:
+        elastic.attach(trainer, save_every=1)
+    net = Sharded()
+    net.is_mortal = attach
+    trainer.fit(net, DataLoader(data, 2, shuffle=True), DataLoader(data, 24))
+    return [[one.full_tensor().tolist() for one in net.state_dict().values()], net.history, os.listdir(best.dirpath)]
+
+if not Path("deaths/plain").exists():
+    Path(f"plain-{os.environ['RANK']}").write_text(repr(train(attach=False)))
+    torch.distributed.barrier()
+    die_once("plain")
+    torch.distributed.barrier()
+report(plain=eval(Path("plain-0").read_text()), attached=train(attach=True))
+"""
+
+
+def test_a_killed_trainer_with_fsdp2_ends_as_a_plain_one_does(covey):
+    script = "import lightning.pytorch as L" + COMMON + SHARDED
+    (report, _), _ = mortal.launch(covey, script, "--max-restarts=3", workers=2)
+    assert len(list(covey.folder.glob("deaths/*"))) == 3
+    (weights, history, files), (plain_weights, plain_history, plain_files) = report["attached"], report["plain"]
+    assert (weights, files) == (plain_weights, plain_files)
+    assert history == [pytest.approx(row) for row in plain_history]
+    assert history[-1][2] < history[0][2] / 3

@@ -165,9 +165,15 @@ def _class_named(name: str) -> Any:
 
 def _can_save(value: Any) -> bool:
     try:
-        return not SnapshotPlan({"": value}).shards
+        shards = SnapshotPlan({"": value}).shards
     except UsageError:
         return False
+    if shards:
+        raise UsageError(
+            "elastic.attach cannot restore sharded tensors in a plain attribute of the model or of a callback; "
+            "make them buffers or a submodule of the model"
+        )
+    return True
 
 
 def _is_equal_array(saved: Any, live: Any) -> bool:

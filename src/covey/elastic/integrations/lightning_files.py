@@ -80,6 +80,7 @@ class CheckpointFiles:
 
     def _stamped_step(self, path: Any) -> int:
         """The step at which this run wrote a file, or -1 if it did not. Nothing is unpickled."""
+        path = Path(path, "meta.pt") if Path(path).is_dir() else path  # a sharded checkpoint is a folder
         try:
             with zipfile.ZipFile(path) as archive:
                 pickled = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))

@@ -4,7 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ _LEFT_OUT = (
     *("state_dict", "optimizer_states", "lr_schedulers"),
     *("hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type"),
 )
-_CHECKPOINT_HOOKS = ("on_save_checkpoint", "on_load_checkpoint")
+_HOOKS = ("on_save_checkpoint", "on_load_checkpoint")
 _EXTRA, _ATTRIBUTES = "covey:extra", "covey:attributes"
 
 
@@ -50,10 +50,12 @@ class LightningProgress:
     def state_dict(self) -> dict[str, Any]:
         """Return it all."""
         trainer = self._trainer
-        with _only_lightnings_hooks(trainer):
+        live = trainer.lightning_module.state_dict()
+        # A strategy that shards would gather these, or copy them to the CPU.
+        as_they_are = {"lightning_module_state_dict": live.copy, "optimizer_state": lambda _: {}}
+        with _only_lightnings_hooks(trainer), _replaced(trainer.strategy, as_they_are):
             checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
         checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
-        live = trainer.lightning_module.state_dict()
         weights = checkpoint.get("state_dict", {})
         extra = {
             # A callback may have put others there, such as averages.
@@ -197,19 +199,23 @@ class LightningProgress:
 @contextmanager
 def _only_lightnings_hooks(trainer: Any) -> Iterator[None]:
     """Leave out the script's checkpoint hooks, which may write files or count. What they read is in its attributes."""
-    owners = [trainer.lightning_module, *trainer.callbacks]
-    hooks = [(owner, name, vars(owner).get(name)) for owner in owners for name in _CHECKPOINT_HOOKS]
+    with ExitStack() as stack:
+        for owner in (trainer.lightning_module, *trainer.callbacks):
+            base = next(kind for kind in type(owner).__mro__ if is_from_framework(kind) and hasattr(kind, _HOOKS[0]))
+            stack.enter_context(_replaced(owner, {name: getattr(base, name).__get__(owner) for name in _HOOKS}))
+        yield
+
+
+@contextmanager
+def _replaced(owner: Any, methods: Mapping[str, Any]) -> Iterator[None]:
+    own = {name: vars(owner)[name] for name in methods if name in vars(owner)}
+    vars(owner).update(methods)
     try:
-        for owner, name, _ in hooks:
-            base = next((kind for kind in type(owner).__mro__ if is_from_framework(kind) and hasattr(kind, name)), None)
-            if base:
-                vars(owner)[name] = getattr(base, name).__get__(owner)
         yield
     finally:
-        for owner, name, own in hooks:
-            vars(owner).pop(name, None)
-            if own:
-                vars(owner)[name] = own
+        for name in methods:
+            del vars(owner)[name]
+        vars(owner).update(own)
 
 
 def _steps_each_update(config: Any) -> bool:
@@ -225,4 +231,4 @@ def _total_of(metric: Any) -> list[Any]:
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    return bool(torch.is_tensor(one) and torch.is_tensor(other) and one.data_ptr() == other.data_ptr())
+    return one is other or (torch.is_tensor(one) and torch.is_tensor(other) and one.data_ptr() == other.data_ptr())

@@ -117,6 +117,8 @@ class LightningAttachment:
         trainer = self._trainer
         if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
             raise self._refusal("a training_step that takes dataloader_iter")
+        if self._is_fsdp and not trainer.lightning_module.automatic_optimization:
+            raise self._refusal("both ModelParallelStrategy and manual optimisation")
         if any(hasattr(optimizer, "consolidate_state_dict") for optimizer in trainer.optimizers):
             raise self._refusal("ZeroRedundancyOptimizer")
         objects = {"model": trainer.strategy.model, "groups": AddedGroups(trainer.lightning_module, trainer.optimizers)}
@@ -176,15 +178,20 @@ class LightningAttachment:
         check_parts(self._trainer, package, _PRIVATE_PARTS, _RELEASES)
 
     def _check_strategy(self) -> None:
-        """Refuse a strategy that shards, or that does not use the job's workers. DDP is told how many nodes it has."""
+        """Refuse a strategy that cannot be restored, or leaves workers out. Tell the others the number of nodes."""
         strategy, strategies = self._trainer.strategy, self._package.strategies
         workers, local = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
-        if isinstance(strategy, strategies.DeepSpeedStrategy) or not isinstance(
-            strategy, strategies.DDPStrategy | strategies.SingleDeviceStrategy
-        ):
+        self._is_fsdp = isinstance(strategy, getattr(strategies, "ModelParallelStrategy", ()))
+        is_replicated = isinstance(strategy, strategies.DDPStrategy | strategies.SingleDeviceStrategy)
+        if isinstance(strategy, strategies.DeepSpeedStrategy) or not (is_replicated or self._is_fsdp):
             raise self._refusal(type(strategy).__name__)
+        if (
+            self._is_fsdp
+            and (local if strategy._tensor_parallel_size == "auto" else strategy._tensor_parallel_size) > 1
+        ):
+            raise self._refusal("tensor parallelism, which ModelParallelStrategy has unless tensor_parallel_size=1")
         is_ddp = isinstance(strategy, strategies.DDPStrategy) and strategy._start_method == "popen"
-        if is_ddp and strategy.num_processes == local:
+        if (is_ddp or self._is_fsdp) and strategy.num_processes == local:
             strategy.num_nodes = workers // local
         elif workers > 1 or not isinstance(strategy, strategies.SingleDeviceStrategy):
             raise UsageError(

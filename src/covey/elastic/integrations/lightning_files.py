@@ -54,7 +54,7 @@ class CheckpointFiles:
             callback.best_k_models = {
                 path: best[path] for path, kept in zip(best, paths, strict=True) if kept not in lost
             }
-            ranked = sorted(callback.best_k_models, key=best.get, reverse=callback.mode == "max") or [""]
+            ranked = sorted(callback.best_k_models, key=best.__getitem__, reverse=callback.mode == "max") or [""]
             callback.best_model_path, callback.kth_best_model_path = ranked[0], ranked[-1]
             callback.best_model_score = best.get(ranked[0])
 

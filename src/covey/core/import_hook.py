@@ -1,5 +1,7 @@
 """Acting on a package as soon as it has been imported, without importing it."""
 
+from __future__ import annotations  # a custom job's guard loads this in any Python
+
 import importlib.machinery
 import sys
 from collections.abc import Callable, Collection, Sequence
@@ -19,7 +21,7 @@ class AfterImport:
         """Have the later finders find the module, and add to what its loader does."""
         if name not in self._names:
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is None or spec.loader is None:
             return spec

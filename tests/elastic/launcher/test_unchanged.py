@@ -54,7 +54,8 @@ LIGHTNING = """
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.25)
 
-    model, trainer = Line(), lightning.Trainer(max_steps=20, logger=False, enable_progress_bar=False)
+    defaults = {"devices": "auto", "num_nodes": 1}  # which LightningCLI passes on
+    model, trainer = Line(), lightning.Trainer(**defaults, max_steps=20, logger=False, enable_progress_bar=False)
     trainer.fit(model, torch.utils.data.DataLoader(torch.ones(64)))
     print(f"rank {trainer.global_rank} of {trainer.world_size} has {model.weight.item():.3f}")
 """

@@ -21,6 +21,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -135,12 +136,22 @@ def _load(name: str) -> Any:
     return module
 
 
+def _join_lightning_replicas() -> None:
+    """The variable is set for a script that leaves its ranks to Lightning. A launcher's workers see to themselves."""
+    nodes = os.environ.get("PL_TRAINER_NUM_NODES", "")
+    if nodes.isdecimal() and int(nodes) > 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
+        hooks = _load("core/process/lightning_hooks.py")
+        wrap = partial(hooks.wrap_trainer, nodes=int(nodes), workers=int(nodes), local=None, error=RuntimeError)
+        sys.meta_path.insert(0, _load("core/import_hook.py").AfterImport(hooks.TRAINER_MODULES, wrap))
+
+
 def _start() -> None:
     """Install the guard, and run the `sitecustomize` that this one hides."""
     settings = os.environ.get("COVEY_SHARED_FOLDERS")
     if settings:
         guard = OverwriteGuard(**json.loads(settings))
         sys.addaudithook(guard.hear)
+    _join_lightning_replicas()
     others = [folder for folder in sys.path if Path(folder) != Path(__file__).parent]
     spec = PathFinder.find_spec(__name__, others)
     if spec and spec.loader:

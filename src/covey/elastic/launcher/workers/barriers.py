@@ -7,6 +7,7 @@ import functools
 import inspect
 import os
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,8 +15,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from covey.core.import_hook import AfterImport
 from covey.core.storage.files import short_name
-from covey.elastic.launcher.workers.import_hooks import after_import
 from covey.elastic.messages.codec import encode
 from covey.elastic.messages.workers import BarrierPassed
 
@@ -30,7 +31,7 @@ def wrap_barriers(launcher: Path) -> None:
         for barrier in ("barrier", "monitored_barrier"):
             setattr(module, barrier, _sharing(getattr(module, barrier), module, launcher))
 
-    after_import(_MODULE, wrap)
+    sys.meta_path.insert(0, AfterImport({_MODULE}, wrap))
 
 
 def become_worker() -> None:

@@ -4,10 +4,10 @@ import functools
 import os
 import sys
 from types import FrameType
-from typing import Any
 
 from covey.core.errors import UsageError
-from covey.elastic.launcher.workers.import_hooks import after_import
+from covey.core.import_hook import AfterImport
+from covey.core.process.lightning_hooks import TRAINER_MODULES, wrap_trainer
 
 # For each package, what it imports only at first use, and then in every worker.
 LAZY_IMPORTS = {
@@ -46,39 +46,9 @@ def set_ranks() -> None:
 
 def make_lightning_use_all_workers() -> None:
     """Have each Lightning Trainer in this worker train with the job's other workers, or refuse to train."""
-    sizes = [int(os.environ[name]) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE")]
-    if sizes[0] > 1:
-        for package in ("lightning.pytorch", "pytorch_lightning"):
-            after_import(f"{package}.trainer.trainer", functools.partial(_wrap_trainer, *sizes))
-
-
-def _wrap_trainer(workers: int, local: int, nodes: int, module: Any) -> None:
-    """`LightningCLI` passes on Lightning's defaults as if the script had given them, so no variable counts."""
-    connector = getattr(module, "_AcceleratorConnector", None)
-    if not (connector and hasattr(module.Trainer, "_fit_impl")):
-        return
-    connect, fit = connector.__init__, module.Trainer._fit_impl
-
-    @functools.wraps(connect)
-    def connect_to_job(self: Any, *arguments: Any, **options: Any) -> None:
-        strategy, devices = options.get("strategy"), options.get("devices")
-        kinds = [strategy] if isinstance(strategy, str) else [kind.__name__ for kind in type(strategy).__mro__]
-        self.is_meant_to_be_alone = "SingleDeviceStrategy" in kinds or "single_device" in kinds
-        # Lightning's manual has a script test on one device, after it has trained on many.
-        asks_for_one = strategy == "auto" and (len(devices) == 1 if isinstance(devices, list) else devices in (1, "1"))
-        if not (self.is_meant_to_be_alone or asks_for_one):
-            options |= {"devices": local} if devices == "auto" else {}
-            options |= {"num_nodes": nodes} if options.get("num_nodes") == 1 else {}
-        connect(self, *arguments, **options)
-
-    @functools.wraps(fit)
-    def fit_together(self: Any, *arguments: Any, **options: Any) -> Any:
-        if self.world_size != workers and not self._accelerator_connector.is_meant_to_be_alone:
-            raise UsageError(
-                f"the job has {workers} workers, and Lightning's Trainer would train on {self.world_size}, apart from "
-                f"the others; leave out its devices and num_nodes, or give devices={local} and num_nodes={nodes}. "
-                "To train a model of its own on each worker, give it a SingleDeviceStrategy"
-            )
-        return fit(self, *arguments, **options)
-
-    connector.__init__, module.Trainer._fit_impl = connect_to_job, fit_together
+    workers, local, nodes = (int(os.environ[f"{scope}WORLD_SIZE"]) for scope in ("", "LOCAL_", "GROUP_"))
+    if workers > 1:
+        wrap = functools.partial(wrap_trainer, nodes=nodes, workers=workers, local=local, error=UsageError)
+        sys.meta_path.insert(0, AfterImport(TRAINER_MODULES, wrap))
+        for name in sys.modules.keys() & TRAINER_MODULES:
+            wrap(sys.modules[name])

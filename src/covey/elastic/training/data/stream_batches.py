@@ -15,7 +15,7 @@ from covey.elastic.training.data.source import Bookmark
 from covey.elastic.training.data.splitting import Splitter
 from covey.elastic.training.data.stream_probe import StreamTraits, first_sample, probe
 from covey.elastic.training.data.stream_reader import StreamChunk, StreamReading
-from covey.elastic.training.data.streams import StreamRound, StreamSource
+from covey.elastic.training.data.streams import StreamTurn, StreamSource
 from covey.elastic.training.world import Collectives
 
 
@@ -93,7 +93,7 @@ class BatchStreamSource(StreamSource):
     def _item(
         self,
         chunk: StreamChunk | None,
-        round: StreamRound,
+        round: StreamTurn,
         cursor: dict[str, Any],
         step: int,
         epoch: int,

@@ -7,7 +7,7 @@ from typing import Any
 from covey.core.console.terminal import say
 from covey.elastic.training import generators
 from covey.elastic.training.data.stream_reader import StreamChunk, StreamReading
-from covey.elastic.training.data.streams import StreamRound, StreamSource
+from covey.elastic.training.data.streams import StreamTurn, StreamSource
 from covey.elastic.training.world import Collectives
 
 LOADING_OPTIONS = (
@@ -44,7 +44,7 @@ class LoaderStreamSource(StreamSource):
     def _item(
         self,
         chunk: StreamChunk | None,
-        round: StreamRound,
+        round: StreamTurn,
         cursor: dict[str, Any],
         step: int,
         epoch: int,

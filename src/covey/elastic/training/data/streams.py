@@ -28,7 +28,7 @@ def note_epoch_restart(world: Collectives, why: str) -> None:
         say(f"covey: the workers or their batches have changed, so this epoch begins again: {why}")
 
 
-class StreamRound(NamedTuple):
+class StreamTurn(NamedTuple):
     """What all ranks have read for one step."""
 
     sizes: list[int]  # by rank
@@ -150,13 +150,13 @@ class StreamSource(LoopSource):
                 return
             start = end
 
-    def _agree(self, chunk: StreamChunk | None, is_last: bool) -> StreamRound:
+    def _agree(self, chunk: StreamChunk | None, is_last: bool) -> StreamTurn:
         """One small all-reduce, since any rank's stream may end at any step."""
         size, rank, digest = self._world.size, self._world.rank, chunk.digest if chunk else 0
         ours = [0.0] * 2 * size
         ours[rank], ours[size + rank] = chunk.size if chunk else 0, not is_last
         *both, highest, minus_lowest = self._world.greatest([*ours, digest, -digest])
-        return StreamRound(list(map(int, both[:size])), list(map(bool, both[size:])), highest == -minus_lowest)
+        return StreamTurn(list(map(int, both[:size])), list(map(bool, both[size:])), highest == -minus_lowest)
 
     @abstractmethod
     def _seeds(self, epoch: int) -> list[int]:
@@ -178,7 +178,7 @@ class StreamSource(LoopSource):
     def _item(
         self,
         chunk: StreamChunk | None,
-        round: StreamRound,
+        round: StreamTurn,
         cursor: dict[str, Any],
         step: int,
         epoch: int,

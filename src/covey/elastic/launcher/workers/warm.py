@@ -52,6 +52,8 @@ def main() -> None:
     if unshared:
         launcher.send(unshared)
         os._exit(0)
+    if setup.run_as == "script":
+        worker.compile_ahead(entry)
     for number in USER_SIGNALS:
         if signal.getsignal(number) == signal.SIG_DFL:  # an import may have put in a handler of its own
             signal.signal(number, worker.ignore_until_started)

@@ -9,8 +9,9 @@ import signal
 import sys
 import threading
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
 from covey.core import linux
@@ -66,6 +67,8 @@ def serve(
         faulthandler.register(number, stacks_fd, all_threads=number == ALL_STACKS_SIGNAL)
     masking.set_secrets(secret_variables.all_secrets(sys.argv[1:]))
     channel.send(ForkStarted(os.getpid()))
+    _reseed()  # a spare does all that it can while it waits, so that a restart has less to do
+    invocation = Invocation(setup.job, arguments.recorded(sys.argv[1:], secret_variables.values()), setup.force)
     order, files = channel.receive(ToWorker)
     if isinstance(order, RedirectOutput):
         for stream, inlet in zip(order.streams, files, strict=False):
@@ -80,11 +83,9 @@ def serve(
     if not order.is_probe:
         barriers.become_worker()
         file_use.become_worker()
-    _reseed()
     frameworks.set_ranks()
     frameworks.make_lightning_use_all_workers()
     snapshot = files[0] if files else None
-    invocation = Invocation(setup.job, arguments.recorded(sys.argv[1:], secret_variables.values()), setup.force)
     launcher = LauncherConnection(
         channel, Channel(buffer_fd), ProgressCounters(progress_fd), snapshot, order.between_failures, invocation
     )
@@ -177,8 +178,20 @@ def _run(entry: str, run_as: str) -> None:
     else:
         path = Path(entry).absolute()
         main.__file__ = str(path)
-        code = compile(path.read_bytes(), path, "exec")
+        code = _compiled(path.read_bytes(), path)
     exec(code, vars(main))
+
+
+def compile_ahead(entry: str) -> None:
+    """Compile the script in the warm parent. A worker compiles it again if it has been edited, or reports its error."""
+    path = Path(entry).absolute()
+    with suppress(OSError, SyntaxError, ValueError, RecursionError):
+        _compiled(path.read_bytes(), path)
+
+
+@cache
+def _compiled(source: bytes, path: Path) -> CodeType:
+    return compile(source, path, "exec")
 
 
 def _find_module(name: str) -> Any:

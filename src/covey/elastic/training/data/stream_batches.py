@@ -15,7 +15,7 @@ from covey.elastic.training.data.source import Bookmark
 from covey.elastic.training.data.splitting import Splitter
 from covey.elastic.training.data.stream_probe import StreamTraits, first_sample, probe
 from covey.elastic.training.data.stream_reader import StreamChunk, StreamReading
-from covey.elastic.training.data.streams import StreamTurn, StreamSource
+from covey.elastic.training.data.streams import StreamSource, StreamTurn
 from covey.elastic.training.world import Collectives
 
 

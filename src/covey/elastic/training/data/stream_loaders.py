@@ -7,7 +7,7 @@ from typing import Any
 from covey.core.console.terminal import say
 from covey.elastic.training import generators
 from covey.elastic.training.data.stream_reader import StreamChunk, StreamReading
-from covey.elastic.training.data.streams import StreamTurn, StreamSource
+from covey.elastic.training.data.streams import StreamSource, StreamTurn
 from covey.elastic.training.world import Collectives
 
 LOADING_OPTIONS = (

@@ -15,6 +15,13 @@ class AfterImport:
         self._names = names
         self._act = act
 
+    def install(self) -> None:
+        """Act on those that are imported already, and on each other before any module can import from it."""
+        sys.meta_path.insert(0, self)
+        for name in self._names:
+            if sys.modules.get(name):
+                self._act(sys.modules[name])
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
@@ -23,7 +30,7 @@ class AfterImport:
             return None
         later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
-        if spec is None or spec.loader is None:
+        if spec is None or spec.loader is None or not hasattr(spec.loader, "exec_module"):
             return spec
         execute = spec.loader.exec_module
 

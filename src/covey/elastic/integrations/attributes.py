@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
@@ -49,10 +50,8 @@ class HookAttributes:
     def state_dict(self) -> dict[str, Any]:
         """Return all that has ever been seen to change."""
         values = {}
-        for path, owner, name in self._attributes():
-            value = self._codec.describe(getattr(owner, name))
+        for path, value, now in self._described():
             if path not in self._changed_in_epochs:
-                now = _fingerprint(value)
                 if self._at_first_epoch is not None and now != self._at_first_epoch.get(path, ABSENT):
                     self._changed_in_epochs.add(path)
                 if now != self._as_made.get(path, ABSENT) or path in self._changed_in_epochs:
@@ -105,24 +104,39 @@ class HookAttributes:
         return lacks
 
     def _fingerprints(self) -> dict[str, Any]:
-        describe = self._codec.describe
-        return {path: _fingerprint(describe(getattr(owner, name))) for path, owner, name in self._attributes()}
+        return {path: fingerprint for path, _, fingerprint in self._described(marks_all=True)}
+
+    def _described(self, *, marks_all: bool = False) -> Iterator[tuple[str, Any, Any]]:
+        """Yield each attribute's path and description, and its fingerprint unless it is known to change.
+
+        What many modules share, such as a configuration, is looked at once.
+        """
+        values = dict(self._attributes())  # which keeps their ids apart
+        descriptions: dict[int, Any] = {}
+        fingerprints: dict[int, Any] = {}
+        for path, value in values.items():
+            key = id(value)
+            if key not in descriptions:
+                descriptions[key] = self._codec.describe(value)
+            if key not in fingerprints and (marks_all or path not in self._changed_in_epochs):
+                fingerprints[key] = _fingerprint(descriptions[key])
+            yield path, descriptions[key], fingerprints.get(key)
 
     def _owners(self) -> Iterator[tuple[str, Any]]:
         yield from self._model.named_modules(prefix="model")
         yield from self._model.named_parameters(prefix="model")
         yield from self._callbacks.items()
 
-    def _attributes(self) -> Iterator[tuple[str, Any, str]]:
+    def _attributes(self) -> Iterator[tuple[str, Any]]:
         for where, owner in self._owners():
-            if torch.is_tensor(owner):
-                yield f"{where}.requires_grad", owner, "requires_grad"
+            if isinstance(owner, torch.Tensor):
+                yield f"{where}.requires_grad", owner.requires_grad
                 continue
             reserved = _set_by_frameworks(owner.__class__)
-            states = getattr(owner, "_defaults", ())  # of a torchmetric
+            states = vars(owner).get("_defaults", ())  # of a torchmetric
             for name, value in list(vars(owner).items()):
-                if name not in reserved and name not in states and not inspect.isroutine(value):
-                    yield f"{where}.{name}", owner, name
+                if name not in reserved and name not in states and not (callable(value) and inspect.isroutine(value)):
+                    yield f"{where}.{name}", value
 
 
 def numbered(callbacks: Iterable[Any]) -> dict[str, Any]:
@@ -158,6 +172,7 @@ def _set_by_frameworks(kind: type) -> frozenset[str]:
 
 
 def _fingerprint(value: Any) -> Any:
-    if value is None or isinstance(value, str | int | float):
-        return repr(value)
-    return SnapshotPlan({"": value}).checksum(with_shards=True)
+    try:
+        return hash(json.dumps(value))
+    except TypeError:  # it has tensors, or something else that JSON lacks
+        return SnapshotPlan({"": value}).checksum(with_shards=True)

@@ -40,9 +40,9 @@ class OverwriteGuard:
     def __init__(self, replica: str, versions: str, folders: list[tuple[str, bool]], named: dict[str, str]) -> None:
         self._replica, self._versions, self._folders = replica, versions, folders
         self._read: dict[str, list[int] | None] = {}  # the version of a recorded file that this process has last read
-        _load("core/process/library_hooks.py").LibraryHooks(self._before).install()
         self._copies = _load("runtimes/guard/covey_stale_copies.py").StaleCopyGuard(named)
         self._busy: set[int] = set()  # threads in `_take_over`, whose own calls or signal handlers would wait for it
+        _hook("compiled_opens", before_open=self._before)
 
     def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         """The audit hook. `os.open` has no mode, and its path may start from any folder."""
@@ -136,13 +136,17 @@ def _load(name: str) -> Any:
     return module
 
 
+def _hook(name: str, **settings: Any) -> None:
+    """Install one of `core/hooks`."""
+    hook = _load(f"core/hooks/{name}.py")
+    _load("core/import_hook.py").AfterImport(hook.MODULES, partial(hook.wrap, **settings)).install()
+
+
 def _join_lightning_replicas() -> None:
     """The variable is set for a script that leaves its ranks to Lightning. A launcher's workers see to themselves."""
     nodes = os.environ.get("PL_TRAINER_NUM_NODES", "")
     if nodes.isdecimal() and int(nodes) > 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
-        hooks = _load("core/process/lightning_hooks.py")
-        wrap = partial(hooks.wrap_trainer, nodes=int(nodes), workers=int(nodes), local=None, error=RuntimeError)
-        sys.meta_path.insert(0, _load("core/import_hook.py").AfterImport(hooks.TRAINER_MODULES, wrap))
+        _hook("lightning", nodes=int(nodes), workers=int(nodes), local=None, error=RuntimeError)
 
 
 def _start() -> None:
@@ -150,7 +154,13 @@ def _start() -> None:
     settings = os.environ.get("COVEY_SHARED_FOLDERS")
     if settings:
         guard = OverwriteGuard(**json.loads(settings))
-        sys.addaudithook(guard.hear)
+
+        def hear(event: str, arguments: tuple[Any, ...]) -> None:  # Python calls a function much faster than a method
+            if event in ("open", "os.rename"):
+                guard.hear(event, arguments)
+
+        sys.addaudithook(hear)
+        _hook("best_model")
     _join_lightning_replicas()
     others = [folder for folder in sys.path if Path(folder) != Path(__file__).parent]
     spec = PathFinder.find_spec(__name__, others)

@@ -7,10 +7,12 @@ import sys
 import threading
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from covey.core.process.library_hooks import LibraryHooks
+from covey.core.hooks import best_model, compiled_opens
+from covey.core.import_hook import AfterImport
 from covey.core.storage.files import short_name
 from covey.elastic.launcher.files import kinds
 from covey.elastic.launcher.files.journal import READS_SOCKET, SETUP_FILE, WriteJournal
@@ -29,6 +31,7 @@ _EVENTS = {"open", "os.rename", *_CHANGES}
 _NO_STATE = re.compile(
     r"\.(pyc?|so|lock)$|^/(dev|proc|sys)/|/((site|dist)-packages|\.cache|hub/checkpoints|(models|datasets)--[^/]*)/"
 )
+_SAMPLES = (".jpg", ".jpeg", ".png", ".webp", ".tif", ".tiff", ".wav", ".flac", ".mp3", ".mp4", ".parquet", ".arrow")
 _MOST_PEEKS = 16  # in vain, into one folder's files. One with more is a data set
 _recorder: "FileRecorder | None" = None
 
@@ -38,7 +41,10 @@ def follow(scratch: Path) -> None:
     global _recorder
     if (scratch / SETUP_FILE).exists():
         _recorder = FileRecorder(decode((scratch / SETUP_FILE).read_bytes(), JournalSetup), scratch / READS_SOCKET)
-        sys.addaudithook(_recorder.hear)
+        sys.addaudithook(_hear)
+        wrap = partial(compiled_opens.wrap, before_open=lambda path, flags: _hear("open", (path, None, flags)))
+        AfterImport(compiled_opens.MODULES, wrap).install()
+        AfterImport(best_model.MODULES, best_model.wrap).install()
 
 
 def become_worker() -> None:
@@ -47,12 +53,17 @@ def become_worker() -> None:
         _recorder.begin()
 
 
+def _hear(event: str, arguments: tuple[Any, ...]) -> None:
+    """The audit hook. Each `id()` calls it, and Python calls a function much faster than a method."""
+    if event in _EVENTS and _recorder:
+        _recorder.hear(event, arguments)
+
+
 class FileRecorder:
     """Notes each change in the journal, and asks the launcher before each checkpoint is read."""
 
     def __init__(self, setup: JournalSetup, launcher: Path) -> None:
         self._journal, self._launcher = WriteJournal(setup), launcher
-        LibraryHooks(lambda path, flags: self.hear("open", (path, None, flags))).install()
         self._attempt: int | None = None
         self._peeks: Counter[str] = Counter()
         self._busy: set[int] = set()  # the threads whose events are our own
@@ -64,8 +75,8 @@ class FileRecorder:
         self._attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 
     def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """The audit hook."""
-        if event in _EVENTS and self._attempt is not None and threading.get_ident() not in self._busy:
+        """Take one of the audit events for files."""
+        if self._attempt is not None and threading.get_ident() not in self._busy:
             self._busy.add(threading.get_ident())
             try:
                 with suppress(OSError, ValueError, TypeError):  # the script's own call says what is wrong with a path
@@ -86,10 +97,13 @@ class FileRecorder:
             if os.path.lexists(path) != is_made:
                 self._note(attempt, path, is_made=is_made)
         elif not isinstance(arguments[0], int):
-            path, flags = _full(arguments[0]), arguments[2]
+            given, flags = os.fsdecode(arguments[0]), arguments[2]
             if flags & os.O_ACCMODE == os.O_RDONLY:
-                self._before_reading(attempt, path)
-            elif not path.startswith(("/dev/", "/proc/")):
+                if self._has_peers and not given.lower().endswith(_SAMPLES):
+                    self._before_reading(attempt, _full(given))
+                return
+            path = _full(given)
+            if not path.startswith(("/dev/", "/proc/")):
                 is_there = os.path.lexists(path)
                 is_made = bool(flags & os.O_TRUNC and os.access(path, os.W_OK) if is_there else flags & os.O_CREAT)
                 self._note(attempt, path, is_made=is_made)
@@ -103,15 +117,19 @@ class FileRecorder:
         ending = "/".join(name.split("/")[-3:]) if name == path else name.partition("/")[2]
         is_in_checkpoints = name != path and kinds.is_named_as_state(name)
         is_earlier = name in self._journal.writes and not kinds.is_log(name)
-        if not (self._has_peers and (is_earlier or is_in_checkpoints or kinds.is_checkpoint(ending))):
+        if not (is_earlier or is_in_checkpoints or kinds.is_checkpoint(ending)):
             return
         if _NO_STATE.search(path) or kinds.is_of_one_rank(name):
             return
-        folder, is_state = name.rpartition("/")[0], is_in_checkpoints or kinds.is_named_as_state(ending)
-        if not is_state and self._peeks[folder] < _MOST_PEEKS:
-            is_state = kinds.is_state(ending, Path(path))
-            self._peeks[folder] += not is_state
-        if is_state or (is_earlier and self._peeks[folder] < _MOST_PEEKS):
+        folder, _, base = name.rpartition("/")
+        is_state = is_in_checkpoints or kinds.is_named_as_state(ending)
+        if not (is_state and kinds.is_checkpoint(base)):  # a data set's folder may be called `snapshot` too
+            if self._peeks[folder] >= _MOST_PEEKS:
+                return
+            holds_state = not is_state and kinds.is_state(ending, Path(path))
+            self._peeks[folder] += not holds_state
+            is_state |= holds_state
+        if is_state or is_earlier:
             self._ask(CheckpointOpened(attempt, self._rank, name, is_state))
 
     def _ask(self, opened: CheckpointOpened) -> None:

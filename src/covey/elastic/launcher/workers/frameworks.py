@@ -6,8 +6,8 @@ import sys
 from types import FrameType
 
 from covey.core.errors import UsageError
+from covey.core.hooks import lightning
 from covey.core.import_hook import AfterImport
-from covey.core.process.lightning_hooks import TRAINER_MODULES, wrap_trainer
 
 # For each package, what it imports only at first use, and then in every worker.
 LAZY_IMPORTS = {
@@ -48,7 +48,5 @@ def make_lightning_use_all_workers() -> None:
     """Have each Lightning Trainer in this worker train with the job's other workers, or refuse to train."""
     workers, local, nodes = (int(os.environ[f"{scope}WORLD_SIZE"]) for scope in ("", "LOCAL_", "GROUP_"))
     if workers > 1:
-        wrap = functools.partial(wrap_trainer, nodes=nodes, workers=workers, local=local, error=UsageError)
-        sys.meta_path.insert(0, AfterImport(TRAINER_MODULES, wrap))
-        for name in sys.modules.keys() & TRAINER_MODULES:
-            wrap(sys.modules[name])
+        wrap = functools.partial(lightning.wrap, nodes=nodes, workers=workers, local=local, error=UsageError)
+        AfterImport(lightning.MODULES, wrap).install()

@@ -1,18 +1,15 @@
-"""Having a Lightning Trainer train with the job's other processes, or refuse to train.
-
-A custom job's guard loads this file by its path, in any Python, so it uses the standard library alone.
-"""
+"""Having a Lightning Trainer train with the job's other processes, or refuse to train."""
 
 from __future__ import annotations
 
 import functools
 from typing import Any
 
-TRAINER_MODULES = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
+MODULES = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 
 
-def wrap_trainer(module: Any, *, nodes: int, workers: int, local: int | None, error: type[Exception]) -> None:
-    """Wrap the Trainer in one of `TRAINER_MODULES`. The job has `local` of its `workers` here, if it starts them all.
+def wrap(module: Any, *, nodes: int, workers: int, local: int | None, error: type[Exception]) -> None:
+    """Wrap the Trainer in one of `MODULES`. The job has `local` of its `workers` here, if it starts them all.
 
     `LightningCLI` passes on Lightning's defaults as if the script had given them, so no variable can change them.
     """

@@ -1,6 +1,7 @@
 """A worker's connection to its launcher, which `State` and `shards` find in `current`."""
 
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,6 +17,8 @@ from covey.elastic.messages.workers import (
     ToWorker,
 )
 from covey.elastic.progress import ProgressCounters
+
+_FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, by which Linux dates files
 
 
 class Invocation(NamedTuple):
@@ -51,6 +54,7 @@ class LauncherConnection:
     on_success: Callable[[ExitKind], None] | None = None  # called last of all, if the script exits with 0
     success: ExitKind | None = None  # once the script has ended with 0
     pid: int = field(default_factory=os.getpid)  # the script's forks inherit all this
+    began: float = field(default_factory=lambda: time.clock_gettime(_FILE_CLOCK))  # just before the script
 
     def may_save_at_exit(self, position: LoopAndStep) -> bool:
         """Wait until the other ranks have ended too. Return whether all did so with 0, and at this position."""

@@ -10,7 +10,7 @@ from tests.elastic import mortal
 pytestmark = pytest.mark.services
 
 SCRIPT = """
-    import os, torch
+    import itertools, os, torch
     from pathlib import Path
     from safetensors.torch import save_file
     from covey import elastic
@@ -32,10 +32,10 @@ SCRIPT = """
         optimizer.step()
         optimizer.zero_grad()
 
-    def accumulating():
-        pieces = 0
+    def accumulating(by_local=False):
+        pieces, start = 0, state.epoch
         optimizer.zero_grad()
-        for epoch in range(state.epoch, 2):
+        for epoch in range(start if by_local else state.epoch, 2):
             for step in state.steps(9):
                 die_once("piece", epoch, step == 0)
                 backward(torch.randn(8, 2) / 2)
@@ -50,6 +50,16 @@ SCRIPT = """
             state.save()
             die_once("saved", epoch)
         update()
+
+    def jumping_by_a_local():
+        accumulating(by_local=True)
+
+    def chunking():
+        steps = state.steps(6)
+        for chunk in iter(lambda: list(itertools.islice(steps, 3)), []):
+            die_once("chunk", chunk[-1])
+            backward(torch.randn(8, 2) * len(chunk) / 3)
+            update()
 
     def fetching_ahead():
         x, losses = torch.randn(8, 2), []
@@ -98,7 +108,10 @@ SCRIPT = """
 """
 
 
-@pytest.mark.parametrize(("parts", "deaths"), [("accumulating", 8), ("fetching_ahead writing", 5), ("staged", 1)])
+@pytest.mark.parametrize(
+    ("parts", "deaths"),
+    [("accumulating", 8), ("jumping_by_a_local", 8), ("chunking", 2), ("fetching_ahead writing", 5), ("staged", 1)],
+)
 def test_a_killed_script_ends_as_an_unbroken_one_does(covey, parts, deaths):
     (unbroken,), _ = mortal.launch(covey, SCRIPT, dies=False, env={"PARTS": parts, "FILES": "unbroken"})
     (killed,), _ = mortal.launch(covey, SCRIPT, env={"PARTS": parts, "FILES": "killed"})
@@ -126,9 +139,28 @@ def test_what_a_restart_could_not_bring_back_is_refused(covey):
         def passed_on(items):
             yield from items
 
+        def chunked(items):
+            chunk = []
+            for item in items:
+                chunk.append(item)
+                if len(chunk) == 2:
+                    yield chunk
+                    chunk = []
+
+        def dropping(items):
+            next(items)
+            for item in items:
+                yield item * 2
+
+        def by_hand(_):
+            steps = state.steps(4)
+            next(steps)
+            for _ in steps:
+                optimizer.step()
+
         def wrapped(wrap):
             for step in wrap(state.steps(4)):
-                if step:  # a first step need not train
+                if step or wrap is prefetched:  # a first step need not train
                     optimizer.step()
 
         def grouped(_):
@@ -140,8 +172,10 @@ def test_what_a_restart_could_not_bring_back_is_refused(covey):
                 items = iter([next(items)])
 
         for _ in state.steps(2): pass
-        wrappers = [iter, enumerate, passed_on, list, itertools.pairwise, prefetched]
-        for run, given in [*((wrapped, one) for one in wrappers), (grouped, None), (carrying, iter("a"))]:
+        wrappers = [iter, enumerate, passed_on, chunked, dropping, lambda items: filter(None, items)]
+        wrappers += [list, itertools.pairwise, prefetched]
+        runs = [(wrapped, one) for one in wrappers]
+        for run, given in [(by_hand, None), *runs, (grouped, None), (carrying, iter("a"))]:
             try:
                 run(given)
                 print("ran")
@@ -149,7 +183,7 @@ def test_what_a_restart_could_not_bring_back_is_refused(covey):
                 print(str(error)[:22])
     """
     lines = covey("launch", covey.write("a.py", source)).stdout.splitlines()
-    assert lines == ["ran"] * 3 + ["the script takes items"] * 4 + ["the loop carries `item"]
+    assert lines == ["ran"] * 7 + ["the script takes items"] * 4 + ["the loop carries `item"]
 
 
 def test_a_resize_gives_each_rank_the_mean_of_the_pending_gradients(covey):
@@ -163,16 +197,52 @@ def test_a_resize_gives_each_rank_the_mean_of_the_pending_gradients(covey):
         torch.manual_seed(0)
         model, pieces = torch.nn.Linear(1, 1, bias=False), 0
         state = elastic.State(model=model, optimizer=torch.optim.SGD(model.parameters()))
+        share, losses = torch.arange(4)[dist.get_rank() :: dist.get_world_size()], []
         for step in state.steps(4):
+            share = share.flip(0)
+            losses.append(model.weight.sum())
             (model.weight * (1 + dist.get_rank())).sum().backward()
             pieces += 1
             if step == 1:
                 sys.exit(0)
-        report(gradient=model.weight.grad.item(), pieces=pieces)
+        report(gradient=model.weight.grad.item(), pieces=pieces, share=share.tolist(), losses=len(losses))
     """
     mortal.launch(covey, source, "--out=out", workers=2, dies=False)
     reports, _ = mortal.launch(covey, source, "--out=out", "--resume", dies=False)
-    assert reports == [{"gradient": (2 + 4) / 2 + 2, "pieces": 4}]
+    assert reports == [{"gradient": (2 + 4) / 2 + 2, "pieces": 4, "share": [0, 1, 2, 3], "losses": 4}]
+
+
+def test_ranks_put_back_the_files_that_they_share(covey):
+    source = """
+        import os, torch
+        import torch.distributed as dist
+        from pathlib import Path
+        from covey import elastic
+        from mortal import die_once, report
+
+        dist.init_process_group("gloo")
+        rank = dist.get_rank()
+        Path(f"begun anew{rank}").write_text("")
+        state = elastic.State(save_every=1)
+        last, before = Path(f"last{rank}"), Path(f"before{rank}")
+        for epoch in range(3):
+            for step in state.steps(2):
+                if (epoch, step) == (2, 1):
+                    die_once("training")
+            with open("shared", "a") as file:
+                print(epoch, state.step, file=file)
+            with open(f"begun anew{rank}", "a") as file:
+                file.write(str(epoch))
+            if last.exists():
+                os.rename(last, before)
+            last.write_text(str(state.step))
+            dist.barrier()
+        report(shared=Path("shared").read_text().splitlines(), before=before.read_text())
+    """
+    reports, _ = mortal.launch(covey, source, workers=2)
+    assert reports == [{"shared": ["0 2", "0 2", "1 4", "1 4", "2 6", "2 6"], "before": "4"}] * 2
+    assert (covey.folder / "begun anew0").read_text() == "012"
+    assert not list(covey.folder.glob(".*.covey-*"))
 
 
 def test_a_loop_carries_what_it_may_read_before_it_sets_it():

@@ -1,5 +1,6 @@
 """Taking the optimisers and schedulers out of the wrappers that Accelerate's `prepare` returns."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,3 +26,9 @@ def without_wrappers(objects: Mapping[str, Any]) -> dict[str, Any]:
         elif "accelerate.scheduler" in modules:
             kept[name] = one.scheduler
     return kept
+
+
+def is_accumulating() -> bool:
+    """Whether Accelerate is between two updates, by a count of its own that no snapshot holds."""
+    module = sys.modules.get("accelerate.state")
+    return bool(module and not module.GradientState().sync_gradients)

@@ -79,6 +79,16 @@ def running_for() -> tuple[FrameType | None, ast.For | None]:
     return None, None
 
 
+def passed_in_loops() -> Iterator[tuple[FrameType, ast.stmt]]:
+    """Return the statements that lie between the top of the outermost loop's body and the call in progress."""
+    is_inside = False
+    for frame, line in reversed(list(script_frames())):
+        for outer in statements_around(frame.f_code.co_filename, line):
+            is_inside |= isinstance(outer, ast.For | ast.While)
+            statements = (one for one in ast.iter_child_nodes(outer) if is_inside and isinstance(one, ast.stmt))
+            yield from ((frame, one) for one in statements if (one.end_lineno or 0) < line)
+
+
 def rebound_arguments(names: Collection[str]) -> list[str]:
     """Return the variables that the script passes under these keywords, and sets again in a later loop.
 
@@ -143,7 +153,7 @@ def statements_around(file: str, line: int) -> list[ast.AST]:
 def _counts(loop: ast.For | ast.While, frame: FrameType) -> list[str]:
     """How far a loop has got. That is best told by what its header reads and its body sets, as with `state.epoch`."""
     for names in _counters_of(loop):
-        values = (_value_of(name, frame) for name in names)
+        values = (value_of(name, frame) for name in names)
         found = [str(value) for value in values if isinstance(value, Real | str | PurePath)]
         if found:
             return found
@@ -153,12 +163,12 @@ def _counts(loop: ast.For | ast.While, frame: FrameType) -> list[str]:
 def _places(loop: ast.For | ast.While, frame: FrameType) -> list[str]:
     """Where the objects that a `for` has got to stand in the script's lists, since they have no number or name."""
     names = sorted(names_in(loop.target, ast.Store)) if isinstance(loop, ast.For) else []
-    values = (_value_of(name, frame) for name in names)
+    values = (value_of(name, frame) for name in names)
     objects = [value for value in values if not isinstance(value, Real | str | PurePath | None)]
     if not objects:
         return []
     assert isinstance(loop, ast.For)
-    named = [_value_of(name, frame) for name in sorted(names_in(loop.iter, ast.Load))]
+    named = [value_of(name, frame) for name in sorted(names_in(loop.iter, ast.Load))]
     held = [*named, *frame.f_locals.values(), *frame.f_globals.values()]
     lists = [one for one in held if type(one) in (list, tuple) and len(one) <= _MOST_STAGES]
     lists.sort(key=len, reverse=True)  # a shorter one may be just the stages that are left
@@ -184,9 +194,10 @@ def names_in(tree: ast.AST, use: type[ast.expr_context]) -> set[str]:
     return {ast.unparse(node) for node in nodes if isinstance(node.ctx, use)}
 
 
-def _value_of(name: str, frame: FrameType) -> Any:
+def value_of(name: str, frame: FrameType) -> Any:
+    """Return what a name such as `state.epoch` stands for in a frame, or None."""
     first, *attributes = name.split(".")
-    value = frame.f_locals.get(first, frame.f_globals.get(first))
+    value = frame.f_locals.get(first, frame.f_globals.get(first, frame.f_builtins.get(first)))
     for attribute in attributes:
         value = getattr(value, attribute, None)
     return value

@@ -13,6 +13,7 @@ from covey.elastic.training.loop import call_sites
 from covey.elastic.training.loop.call_sites import CallSite
 from covey.elastic.training.loop.kept_files import KeptFiles
 from covey.elastic.training.loop.position import ScriptPosition
+from covey.elastic.training.loop.set_up import SetUpGuard
 from covey.elastic.training.loop.variables import LoopVariables
 from covey.elastic.training.saving.restoring import LoopPosition, Restorer
 from covey.elastic.training.world import Collectives
@@ -24,7 +25,7 @@ class CatchUp:
     """Follows a restarted script's loops and saves, and moves `position` along, until it `has_arrived`."""
 
     def __init__(
-        self, restorer: Restorer, position: ScriptPosition, world: Collectives, variables: LoopVariables
+        self, restorer: Restorer, position: ScriptPosition, world: Collectives, variables: LoopVariables, began: float
     ) -> None:
         self._restorer, self._place, self._position, self._world = restorer, restorer.place, position, world
         self._saves = self._place.get("saves")  # if `state.save()` took the snapshot, outside loops
@@ -32,6 +33,8 @@ class CatchUp:
         self._is_repeating = False  # the script is doing again what lay between its last loop and that save
         self._has_skipped = self._has_jumped = False
         self._variables = variables
+        self._set_up = SetUpGuard(restorer.load_gradients) if restorer.has_gradients else None
+        self._began = began
         self._kept_files: KeptFiles | None = None
         self.carried: dict[str, Any] = {}  # the variables for the loop that has just been entered
         self.has_arrived = False
@@ -50,16 +53,21 @@ class CatchUp:
     def enter_loop(self, source: LoopSource) -> bool:
         """Begin the loop that `position` has just entered, and return whether it may have steps left."""
         restorer, position = self._restorer, self._position
+        self._end_set_up()
         if position.loop < self._place["loop"]:
             if not (self._has_skipped or self._world.rank):
                 say("covey: loops that were done yield nothing, and the script's code between them runs again")
             self._has_skipped = True
-            self._kept_files = self._kept_files or KeptFiles(position.job, self._world.rank)
+            if not self._kept_files:
+                restart = f"{position.job} {self._place['loop']} {self._place['step']}"
+                self._kept_files = KeptFiles(restart, self._world.rank, self._began)
             restorer.load_plain_values()  # or what the script counts between loops would add up
             return False
         self._put_files_back()
         if position.loop > self._place["loop"]:
             restorer.restore_generators(once=True)
+            if self._saves and not (self._has_jumped or self._has_skipped):  # it has jumped by a variable of its own
+                self.carried = self._variables.untouched(restorer.variables("at_save"))
             if len(position.calls) > 1 and position.calls[-2][0] == position.calls[-1][0]:  # from the same lines
                 source.follow(restorer.bookmark())
                 position.bookmark = source.start
@@ -79,6 +87,7 @@ class CatchUp:
 
     def is_past_save(self, call: CallSite) -> bool:
         """Note a call of `state.save()` outside loops. Return whether it lies beyond the snapshot, and so counts."""
+        self._end_set_up()
         if not self._saves or (self._has_skipped and self._position.loop < self._place["loop"]):
             return False
         here, first, last = [call.lines, call.counters], self._saves["first"], self._saves["last"]
@@ -113,10 +122,17 @@ class CatchUp:
 
     def check_at_exit(self) -> None:
         """Refuse a script that has passed loops that were done, and has ended before the snapshot's."""
-        if self._kept_files:
+        is_lost = self._has_skipped and self._position.loop < self._place["loop"] and not self._restorer.is_forced
+        if self._kept_files and is_lost:
             self._kept_files.put_back()
-        if self._has_skipped and self._position.loop < self._place["loop"] and not self._restorer.is_forced:
+        elif self._kept_files:  # it has been told to end sooner, and has written its results
+            self._kept_files.let_go()
+        if is_lost:
             raise self._lost()
+
+    def _end_set_up(self) -> None:
+        if self._set_up:
+            self._set_up.close()
 
     def _put_files_back(self) -> None:
         if self._kept_files:

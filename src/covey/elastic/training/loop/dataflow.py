@@ -34,6 +34,19 @@ def always_carried_by(loop: ast.For) -> set[str]:
     return set(_read_before_set([loop.target, *loop.body], set(), in_branches=False)) & _rebound_in(loop.body)
 
 
+def set_by(code: ast.AST) -> set[str]:
+    """Return the variables that some code sets anew, or changes in place."""
+    return _rebound_in([code]) | {name for node in ast.walk(code) for name in _changed_by(node)}
+
+
+def yielded_by(function: ast.AST) -> set[str]:
+    """Return the variables that a generator yields from, at once or by way of one other variable."""
+    nodes = list(ast.walk(function))
+    names = {name for node in nodes if isinstance(node, ast.Yield) for name in _read_before_set([node], set())}
+    sources = [node for node in nodes if isinstance(node, ast.Assign) and names & _rebound_in(node.targets)]
+    return names | set(_read_before_set([node.value for node in sources], set()))
+
+
 def _statements_after(loop: ast.stmt, outer: ast.AST) -> list[ast.AST]:
     return [one for one in ast.iter_child_nodes(outer) if isinstance(one, ast.stmt) and one.lineno > loop.lineno]
 

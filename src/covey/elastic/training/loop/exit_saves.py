@@ -60,7 +60,7 @@ class EarlyExitSaver:
             any_pauses, would_lose_gradients = world.greatest([is_pause, early_exit.would_lose_gradients])
             place["is_over"] = not (any_pauses or early_exit.is_at_end)
             if any_pauses and would_lose_gradients:
-                say("covey: the last steps are not saved, since sharded or sparse gradients are pending")
+                say("covey: the last steps are not saved, since gradients are pending that a save cannot hold")
             else:
                 capture = early_exit.capture or self._capture(early_exit)
                 self._saver.save(capture, place, is_last=True, world=world)

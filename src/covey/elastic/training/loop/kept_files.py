@@ -25,9 +25,14 @@ _NATIVE_WRITERS = [
 class KeptFiles:
     """Keeps the files that this thread overwrites, appends to or replaces, from now until `put_back`."""
 
-    def __init__(self, job: str, rank: int) -> None:
-        self._suffix, self._rank = f"covey-{zlib.crc32(job.encode()):08x}", rank
-        self._copies: dict[Path, Path | None] = {}  # None for a file that was not there
+    def __init__(self, restart: str, rank: int, began: float) -> None:
+        """`restart` names the job and its snapshot, so that a copy that was left from an earlier one is never used.
+
+        A file that has changed since the time `began` is the restarted script's own work, and is left alone.
+        """
+        self._suffix, self._rank = f"covey-{zlib.crc32(restart.encode()):08x}", rank
+        self._began = began
+        self._copies: dict[Path, Path | None] = {}  # None for a file that is not kept
         self._thread: int | None = threading.get_ident()
         self._patches = ExitStack()
         sys.addaudithook(self._hear)
@@ -49,12 +54,20 @@ class KeptFiles:
                 elif copy:
                     copy.replace(path)
 
+    def let_go(self) -> None:
+        """Leave the files as they are now, and remove the copies."""
+        self._thread = None
+        self._patches.close()
+        for copy in filter(None, self._copies.values()):
+            copy.unlink(missing_ok=True)
+
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         if self._thread is None:
             return
         if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
             self._keep(arguments[0])
         elif event == "os.rename":
+            self._keep(arguments[0])
             self._keep(arguments[1])
 
     def _keeping(self, writer: Callable[..., Any], place: int) -> Callable[..., Any]:
@@ -71,10 +84,14 @@ class KeptFiles:
         if path in self._copies or self._suffix in path.name or path.parts[1:2] in (("proc",), ("sys",), ("dev",)):
             return
         copy = path.with_name(f".{path.name}.{self._suffix}")
-        self._copies[path] = copy if path.is_file() else None
-        if path.is_file() and not copy.exists():
-            partial = copy.with_name(f"{copy.name}.{self._rank}")
-            shutil.copy2(path, partial)
-            if not copy.exists():  # or another rank has made it, and may have changed the file since
-                partial.replace(copy)
-            partial.unlink(missing_ok=True)
+        partial = copy.with_name(f"{copy.name}.{self._rank}")
+        self._copies[path] = None
+        with suppress(OSError):  # the script's own write may still succeed
+            try:
+                if path.is_file() and path.stat().st_mtime < self._began and not copy.exists():
+                    shutil.copy2(path, partial)
+                    if not copy.exists():  # or another rank has made it, and may have changed the file since
+                        partial.replace(copy)
+                self._copies[path] = copy if copy.exists() else None
+            finally:
+                partial.unlink(missing_ok=True)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -16,10 +16,12 @@ from covey.elastic.launcher_connection import ExitKind, LauncherConnection
 from covey.elastic.progress import ProgressField
 from covey.elastic.training import ddp
 from covey.elastic.training.coverage import CoverageCheck
-from covey.elastic.training.data.source import Bookmark, LoopSource, LoopStep
+from covey.elastic.training.data.source import LoopSource, LoopStep
 from covey.elastic.training.loop import call_sites
 from covey.elastic.training.loop.call_sites import CallSite
+from covey.elastic.training.loop.capturing import ScriptCapturer
 from covey.elastic.training.loop.catching_up import CatchUp
+from covey.elastic.training.loop.current_step import CurrentStep, InStepSaver
 from covey.elastic.training.loop.exit_saves import EarlyExitSaver
 from covey.elastic.training.loop.leaving import EarlyExit, StepIterator, exception_in_flight
 from covey.elastic.training.loop.looking_ahead import LookAheadCheck
@@ -27,22 +29,13 @@ from covey.elastic.training.loop.position import ScriptPosition
 from covey.elastic.training.loop.updates import UpdateTracker
 from covey.elastic.training.loop.variables import LoopVariables
 from covey.elastic.training.saving import hyperparameters
-from covey.elastic.training.saving.capture import CapturedState, StateContents, copied
+from covey.elastic.training.saving.capture import CapturedState, StateContents
 from covey.elastic.training.saving.restoring import Restorer
 from covey.elastic.training.saving.saver import SaveInterval, Saver
 from covey.elastic.training.sharding.optimizers import parameter_names
 from covey.elastic.training.snapshot import Snapshot
 from covey.elastic.training.stopping import StopSignals
 from covey.elastic.training.world import Collectives
-
-
-class _CurrentStep(NamedTuple):
-    """The step that the script is working on."""
-
-    step: LoopStep
-    stopping: StopSignals
-    is_first: bool  # of its loop, since the workers started
-    thread: int
 
 
 class LoopRunner:
@@ -60,12 +53,12 @@ class LoopRunner:
         self._saver = Saver(launcher, world, every, self._capture, self._at.stored)
         self._exits = EarlyExitSaver(self._saver, self._at, self._capture, world, launcher)
         self._counted_to: float | None = None
-        self._current: _CurrentStep | None = None
+        self._current: CurrentStep | None = None
         self._early_exit: EarlyExit | None = None
-        self._saved_in_step: tuple[Bookmark, object] | None = None  # by `save`, with the state's version then
+        self._in_step = InStepSaver(self._saver, self._at, self._capture, world, self._updates)
         self._is_new_rank = self._has_had_loop = False
         self._variables = LoopVariables(objects.values())
-        self._is_scripts_loop = True  # and not an attached trainer's, whose variables are its own business
+        self._capturer = ScriptCapturer(contents, self._at, self._updates, self._variables)
         self._has_optimizer = any(isinstance(one, torch.optim.Optimizer) for one in objects.values())
         self._catch_up: CatchUp | None = None  # until the script is back at its snapshot's place
 
@@ -77,7 +70,7 @@ class LoopRunner:
             restorer.load()
             self._at.step, self._at.numbers = restorer.place["step"], restorer.numbers()
             self._is_new_rank, self._has_had_loop = restorer.is_new_rank, restorer.place["loop"] >= 0
-            self._catch_up = CatchUp(restorer, self._at, self._world, self._variables)
+            self._catch_up = CatchUp(restorer, self._at, self._world, self._variables, self._launcher.began)
             self._coverage.note_loop()  # it has saved before, and may have no save left to make
         self._coverage.watch()
         self._updates.watch()
@@ -94,7 +87,7 @@ class LoopRunner:
     def begin(self, make_source: Callable[[int], LoopSource], call: CallSite | None = None) -> StepIterator:
         """Begin a loop, and return the steps that are left of it. `make_source` gets the loop's number."""
         self._discard_repeated_metrics()
-        self._is_scripts_loop = call is None
+        self._capturer.is_scripts_loop = call is None
         call = call or call_sites.call_site()
         number = self._catch_up.loop_number(call) if self._catch_up else self._at.loop + 1
         source = make_source(number)
@@ -127,7 +120,7 @@ class LoopRunner:
         self._coverage.note_loop()
         self._world.meet("state.save()")
         if self._current:
-            self._save_in_step(self._current)
+            self._in_step.save(self._current)
         else:
             self._save_outside_loops(call_sites.call_site())
 
@@ -179,17 +172,11 @@ class LoopRunner:
         self._variables.restore_carried(carried)
         yield from ()
 
-    def _note_numbers(self) -> None:
-        self._at.numbers = self._at.numbers | {self._at.calls[-1][0]: self._variables.left()}
-        self._at.variables = copied(self._carried())
-
-    def _carried(self) -> dict[str, Any]:
-        return self._variables.carried() if self._is_scripts_loop else {}
-
     def _steps(self, source: LoopSource, loop: int, carried: dict[str, Any], thread: int) -> Generator[Any, None, None]:
         self._variables.restore_carried(carried)
         self._updates.begin_loop()
         counters, first, left = self._counters, self._at.step, source.steps_left()
+        look_ahead: LookAheadCheck | None = None  # until the script has used an item
         lines = StepLines(first + left) if left and not self._world.rank else None
         self._counted_to = self._counted_to or time.monotonic()
         with ExitStack() as stack:
@@ -202,10 +189,9 @@ class LoopRunner:
                 self._catch_up = None
                 self._at.move(step.start, is_finished=False)
                 is_first = self._at.step == first
-                look_ahead = (
-                    LookAheadCheck(thread) if is_first and self._is_scripts_loop and self._has_optimizer else None
-                )
-                self._set_current(_CurrentStep(step, stopping, is_first, threading.get_ident()))
+                if is_first and self._capturer.is_scripts_loop and self._has_optimizer:
+                    look_ahead = LookAheadCheck(thread)
+                self._set_current(CurrentStep(step, self._at.step, stopping, is_first, threading.get_ident()))
                 try:
                     yield step.item
                 except GeneratorExit:
@@ -213,20 +199,17 @@ class LoopRunner:
                     raise
                 if loop != self._at.loop:
                     raise UsageError("a loop of the State was begun inside another; evaluate with a plain DataLoader")
-                if is_first and self._is_scripts_loop:
-                    self._check_first_step(look_ahead)
-                self._complete(step, stopping, first)
+                if is_first and self._capturer.is_scripts_loop:
+                    self._variables.check_carried()
+                if look_ahead and not look_ahead.is_holding(has_trained=self._updates.has_worked_in(self._at.step)):
+                    look_ahead = None
+                self._complete(step, stopping, first, is_held=bool(look_ahead))
                 if lines:
                     lines.commit(self._at.step)
             if self._at.step > first:
                 self._end(stopping)
             elif self._at.is_finished:
                 yield from self._no_steps(carried)
-
-    def _check_first_step(self, look_ahead: LookAheadCheck | None) -> None:
-        if look_ahead and not (self._updates.has_stepped_in(self._at.step) or self._updates.has_grown()):
-            look_ahead.check_untrained_step()
-        self._variables.check_carried()
 
     def _end(self, stopping: StopSignals) -> None:
         """Save a loop that has had its last step. With gradients pending, that waits for an update or for the exit."""
@@ -239,51 +222,27 @@ class LoopRunner:
         at.at_loop_end = self._capture().small_entries()
         self._counted_to = time.monotonic()
 
-    def _complete(self, step: LoopStep, stopping: StopSignals, first: int) -> None:
+    def _complete(self, step: LoopStep, stopping: StopSignals, first: int, *, is_held: bool) -> None:
         assert self._counted_to
-        counters, saved = self._counters, self._saved_in_step
+        counters = self._counters
         self._set_current(None)
         self._updates.end_step(self._at.step, first)
         if step.is_last:
-            self._note_numbers()
+            self._capturer.note_left()
         self._at.step += 1
         self._at.move(step.end, is_finished=step.is_last)
-        self._early_exit = self._saved_in_step = None
+        self._early_exit = None
         counters[ProgressField.WORKED] += time.monotonic() - self._counted_to
         counters[ProgressField.SAMPLES] += step.samples
         counters[ProgressField.WATCHED], counters[ProgressField.STEP] = 1, self._at.step
         counters[ProgressField.COMPLETED] += 1
-        if saved:  # the step has gone on since, as by stepping a scheduler
-            has_changed = saved[0] is not step.end or saved[1] != self._capture().version()
-            any_has_changed, must_wait = self._world.greatest([has_changed, self._updates.is_accumulating])
-            if must_wait:
-                self._saver.is_due = True
-            elif any_has_changed:
-                self._saver.save(is_urgent=True)
-        self._saver.after_step(self._at.step, stopping, is_accumulating=self._updates.is_accumulating)
+        self._in_step.after_step(step)
+        self._saver.after_step(self._at.step, stopping, is_accumulating=is_held or self._updates.is_accumulating)
         self._counted_to = time.monotonic()
 
-    def _set_current(self, current: _CurrentStep | None) -> None:
+    def _set_current(self, current: CurrentStep | None) -> None:
         self._current = current
         self._updates.note_step(self._at.step if current else None)
-
-    def _stopped_in(self, current: _CurrentStep) -> EarlyExit:
-        """Where the loop is if this step goes no further. It counts only once its optimiser has stepped."""
-        is_done = self._updates.has_trained_in(self._at.step, is_first=current.is_first)
-        bookmark = current.step.end if is_done else current.step.start
-        keeps_gradients = is_done or self._updates.is_accumulating
-        return EarlyExit(self._at.step + is_done, bookmark, current.stopping, keeps_gradients=keeps_gradients)
-
-    def _save_in_step(self, current: _CurrentStep) -> None:
-        if self._world.greatest([self._updates.is_accumulating])[0]:  # so the save waits for the update
-            self._saver.is_due = True
-            return
-        here = self._stopped_in(current)
-        capture = self._capture(here)
-        place = self._at.stored(here)
-        place["is_finished"] = current.step.is_last and here.bookmark is current.step.end
-        self._saver.save(capture, place, is_urgent=True)
-        self._saved_in_step = (here.bookmark, capture.version())
 
     def _save_outside_loops(self, call: CallSite) -> None:
         steps, self._updates.steps_outside = self._updates.steps_outside, 0
@@ -312,18 +271,18 @@ class LoopRunner:
         current = self._current
         if loop != self._at.loop or not current:
             return
-        early_exit = self._early_exit = self._stopped_in(current)
+        early_exit = self._early_exit = current.stopped(self._updates)
         self._set_current(None)
-        self._saved_in_step = None
+        self._in_step.forget()
         early_exit.raised_at = exception_in_flight() if is_now else set()
         self._counters[ProgressField.WATCHED] = 0
         if is_now and not early_exit.raised_at:
             self._counters[ProgressField.STEP] = early_exit.step
-            self._note_numbers()
+            self._capturer.note_left()
             with suppress(UsageError):  # the save will say so
                 early_exit.capture = self._capture(early_exit).set_aside()
         else:
-            self._at.variables = copied(self._carried())
+            self._capturer.note_carried()
         self._updates.leave_step(self._at.step)
         early_exit.would_lose_gradients = self._updates.would_lose_gradients()
 
@@ -353,10 +312,4 @@ class LoopRunner:
         self._counters[ProgressField.WAITED] += seconds
 
     def _capture(self, stop: EarlyExit | None = None) -> CapturedState:
-        """Capture the state as it is now, or as it would be if the step in hand went no further."""
-        at = self._at
-        own: dict[str, Any] = {"cursor": (stop or at).bookmark.cursor, "numbers": at.numbers}
-        own["gradients"] = self._updates.pending_gradients() if not stop or stop.keeps_gradients else {}
-        own["in_loop"] = at.variables if at.saves or self._early_exit else self._carried()
-        own["at_save"] = self._carried() if at.saves else {}
-        return self._contents.capture(own, at.at_loop_end if at.saves else None)
+        return self._capturer.capture(stop, has_left=bool(self._early_exit))

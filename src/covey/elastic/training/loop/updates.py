@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from covey.elastic.training import accelerated
 from covey.elastic.training.saving.gradients import is_savable, named_weights
 from covey.elastic.training.sharding import gradients
 from covey.elastic.training.sharding.dtensors import is_dtensor
@@ -68,6 +69,8 @@ class UpdateTracker:
         """Whether the script is accumulating gradients that a snapshot cannot hold."""
         if not self.is_accumulating:
             return False
+        if accelerated.is_accumulating():
+            return True
         found = (weight.grad for one in self._unused() for weight in _weights(one) if weight.grad is not None)
         return gradients.unreduced_gradient(self._fsdp_groups) is not None or not all(map(is_savable, found))
 
@@ -86,10 +89,14 @@ class UpdateTracker:
         """Whether an optimiser has stepped in this step of a loop."""
         return self._trained_in == step
 
+    def has_worked_in(self, step: int) -> bool:
+        """Whether the step in hand has had a backward pass or an update."""
+        return self.has_stepped_in(step) or self.has_grown()
+
     def has_trained_in(self, step: int, *, is_first: bool) -> bool:
         """Whether a step that the script has left counts, which it does not before its optimiser has stepped."""
         if self._has_accumulated:  # then its backward pass is enough
-            return self.has_stepped_in(step) or self.has_grown()
+            return self.has_worked_in(step)
         if is_first and self._optimizers:
             return self.has_stepped_in(step)
         return is_first or self._trained_in != step - 1

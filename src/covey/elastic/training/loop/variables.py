@@ -49,6 +49,15 @@ class LoopVariables:
             keys = {name: f"{frame.f_code.co_qualname}:{name}" for name in names.rebound | names.changed}
             _restore(frame, {name: saved[key] for name, key in keys.items() if key in saved}, in_place=names.changed)
 
+    def untouched(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """Return what `carried` has returned, without what the outermost loop's pass in hand has set since."""
+        touched = {
+            f"{frame.f_code.co_qualname}:{name}"
+            for frame, statement in call_sites.passed_in_loops()
+            for name in dataflow.set_by(statement)
+        }
+        return {key: value for key, value in saved.items() if key not in touched}
+
     def left(self) -> dict[str, Any]:
         """Copy the numbers that the `for` statement which is ending has set, and the lists that it has filled."""
         frame, statement = call_sites.running_for()
@@ -75,7 +84,7 @@ class LoopVariables:
         if not (frame and statement):
             return
         for name, value in read(frame, dataflow.always_carried_by(statement)).items():
-            if not _is_data(value) and (isinstance(value, Iterator) or _has_tensors(value)):
+            if not is_data(value) and (isinstance(value, Iterator) or _has_tensors(value)):
                 raise UsageError(
                     f"the loop carries `{name}` from one step to the next, and a restart could not bring back a "
                     f"{type(value).__name__}; take batches from state.loader, keep tensors in plain tuples, lists "
@@ -91,7 +100,7 @@ class LoopVariables:
     def _data(self, frame: FrameType, names: Collection[str]) -> dict[str, Any]:
         kept = [one.value for one in self._plain if not isinstance(one.value, int | float | str | None)]
         values = read(frame, names).items()
-        return {name: value for name, value in values if not any(value is one for one in kept) and _is_data(value)}
+        return {name: value for name, value in values if not any(value is one for one in kept) and is_data(value)}
 
 
 def read(frame: FrameType, names: Collection[str]) -> dict[str, Any]:
@@ -106,7 +115,7 @@ def read(frame: FrameType, names: Collection[str]) -> dict[str, Any]:
     return found
 
 
-def write(frame: FrameType, values: Mapping[str, Any]) -> None:
+def _write(frame: FrameType, values: Mapping[str, Any]) -> None:
     """Set a frame's variables."""
     if not values:
         return
@@ -127,7 +136,7 @@ def _restore(frame: FrameType, saved: Mapping[str, Any], in_place: Collection[st
             values[name] = holder.value
         elif torch.is_tensor(now[name]) and now[name].requires_grad and torch.is_tensor(values[name]):
             values[name].requires_grad_()
-    write(frame, values)
+    _write(frame, values)
 
 
 def _is_local(frame: FrameType, name: str) -> bool:
@@ -154,7 +163,7 @@ def _is_number(value: Any) -> bool:
     return is_scalar_tensor or type(value) in (int, float, bool, np.float32, np.float64, np.int64)
 
 
-def _is_data(value: Any, depth: int = 0) -> bool:
+def is_data(value: Any, depth: int = 0) -> bool:
     """Whether a snapshot would give it back as it is."""
     kind = type(value)
     if kind is torch.Tensor:
@@ -163,7 +172,7 @@ def _is_data(value: Any, depth: int = 0) -> bool:
         return value.dtype.kind in "biuf" and value.dtype.itemsize <= 8 and value.dtype.isnative
     if kind in (list, tuple, set, *_MAPPINGS):
         members = [*value, *value.values()] if kind in _MAPPINGS else value
-        return depth < _MOST_DEPTH and all(_is_data(member, depth + 1) for member in members)
+        return depth < _MOST_DEPTH and all(is_data(member, depth + 1) for member in members)
     return value is None or kind in (int, float, bool, str, bytes)
 
 

@@ -83,18 +83,32 @@ class Restorer:
             self._load(name)
         self.load_gradients()
 
+    @property
+    def has_gradients(self) -> bool:
+        """Whether any gradients were pending."""
+        return bool(self._gradients)
+
     def load_gradients(self) -> None:
         """Load the gradients that were pending, if any were."""
         gradients.load(self._objects, self._gradients)
 
     def variables(self, key: str) -> dict[str, Any]:
-        """Return what the script's loops carried "in_loop" or "at_save". A new rank gets what all had in common."""
-        if not self.is_new_rank:
-            return dict(self._cursor.get(key, {}))
-        by_rank = [one.get(key, {}) for one in self._cursors()]
-        names = [name for name in by_rank[0] if all(name in one for one in by_rank)]
-        checksums = {name: {SnapshotPlan({"": one[name]}).checksum() for one in by_rank} for name in names}
-        return {name: by_rank[0][name] for name in names if len(checksums[name]) == 1}
+        """Return what the script's loops carried "in_loop" or "at_save".
+
+        After a resize, a rank gets what all had in common, and its own numbers. An array that differed among the ranks
+        is a share of the data, or has the shape of one, and the script has just made the new share.
+        """
+        own = _entries_under(key, self._cursor)
+        if self._world.size == self._saved_size:
+            return own
+        by_rank = [_entries_under(key, one) for one in self._cursors()]
+        found = {}
+        for name, value in own.items():
+            plans = [SnapshotPlan({"": one.get(name)}) for one in by_rank]
+            has_arrays = any(tensor.numel() > 1 for plan in plans for tensor in plan.tensors.values())
+            if len({plan.checksum() for plan in plans}) == 1 or not (self.is_new_rank or has_arrays):
+                found[name] = value
+        return found
 
     def load_plain_values(self) -> None:
         """Load the plain values alone."""
@@ -257,6 +271,10 @@ class Restorer:
                 raise UsageError(f"{loss}; resume with as many workers as before, or add --force")
             if not self._world.rank:
                 say(f"covey: {loss}")
+
+
+def _entries_under(key: str, cursor: dict[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(f"{key}:"): value for name, value in cursor.items() if name.startswith(f"{key}:")}
 
 
 def _weights_apart(name: str, consequence: str) -> UsageError:

@@ -263,3 +263,30 @@ def test_a_loop_carries_what_it_may_read_before_it_sets_it():
     module = ast.parse(textwrap.dedent(source))
     assert dataflow.carried_by([module, module.body[0]]) == ({"x", "best", "at"}, {"total", "history"})
     assert dataflow.always_carried_by(module.body[0]) == {"x", "best"}
+
+
+def test_enumerate_counts_on_and_what_the_state_lacks_is_refused(covey):
+    source = """
+        import sys, numpy as np, torch
+        from torch.optim.lr_scheduler import LinearLR, SequentialLR, StepLR
+        from tqdm import tqdm
+        from covey import elastic
+        from mortal import die_once, report
+
+        optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).requires_grad_(False).parameters(), lr=1)
+        warm_up, decay, rng = LinearLR(optimizer), StepLR(optimizer, 1), np.random.default_rng(0)
+        given = {"scheduler": SequentialLR(optimizer, [warm_up, decay], [2]), "rng": rng}
+        state = elastic.State(counts=[], save_every=1, **{name: given[name] for name in sys.argv[1:] or given})
+        for count, batch in enumerate(tqdm(state.batches(12, 2))):
+            die_once(count == 4)
+            state.counts.append(count)
+            rng.random()
+            if count > 2:
+                given["scheduler"].step()
+        report(counts=state.counts)
+    """
+    (report,), _ = mortal.launch(covey, source)
+    assert report["counts"] == [0, 1, 2, 3, 4, 5]
+    for given, lacking in [("scheduler", "`rng`, a Generator"), ("rng", "`warm_up`, a LinearLR")]:
+        done = covey("launch", "script.py", given, status=1)
+        assert f"the loop advances {lacking}" in done.stderr

@@ -202,12 +202,18 @@ def test_a_variable_that_is_set_in_place_of_a_plain_value_is_found(tmp_path):
 
 
 def test_a_count_that_a_restart_could_not_wind_on_must_not_decide_the_updates():
+    from tqdm import tqdm
+
     from covey.elastic.training.loop.enumerating import CountedItems
 
     def progress_bar(items):
         yield from items
 
     assert list(progress_bar(enumerate(CountedItems(iter("ab"), 3), 1))) == [(4, "a"), (5, "b")]
+    assert list(enumerate(tqdm(CountedItems(iter("ab"), 3)))) == [(3, "a"), (4, "b")]
+    step = 3
+    for count, _ in enumerate(CountedItems(iter("a"), step), step):
+        assert count == 3
 
     def train(optimizer):
         for number, _ in enumerate(progress_bar(CountedItems(iter("ab"), 0))):

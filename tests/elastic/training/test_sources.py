@@ -281,6 +281,16 @@ def test_a_stream_that_has_a_position_is_not_read_again():
     assert stream.read == LENGTH - 16
 
 
+def test_a_position_that_loses_samples_only_later_on_is_not_relied_on():
+    import datasets
+
+    def shuffled():
+        stream = datasets.Dataset.from_dict({"x": range(1500)}).to_iterable_dataset(num_shards=4)
+        return batches_over(stream.shuffle(seed=1, buffer_size=1000), epochs=1)
+
+    assert samples_in(assert_goes_on_everywhere(shuffled, every=150)) == list(range(1500))
+
+
 def test_a_stream_with_no_position_is_refused_before_its_first_step():
     with pytest.raises(UsageError, match=r"Unseeded has no position .* other samples each time"):
         next(batches_over(stream_of("unseeded")).steps(0))

@@ -23,11 +23,11 @@ def capture(own: Mapping[str, Any]) -> bytes:
     states = {
         "python": (version, np.array(words, np.uint32), spare),  # one by one, they would take as long as a small model
         "numpy": np.random.get_state(legacy=False),
-        "torch": _get(torch.default_generator),
+        "torch": state_of(torch.default_generator),
     }
     if torch.cuda.is_initialized():
         states["cuda"] = torch.cuda.get_rng_state().numpy()
-    return b"".join(codec.encode({**states, "own": {name: _get(one) for name, one in own.items()}}))
+    return b"".join(codec.encode({**states, "own": {name: state_of(one) for name, one in own.items()}}))
 
 
 def restore(captured: bytes, own: Mapping[str, Any]) -> None:
@@ -85,7 +85,8 @@ def draw_seeds() -> list[int]:
     return [random.getrandbits(32), int(np.random.randint(2**31)), int(torch.randint(2**31, (), device="cpu"))]
 
 
-def _get(generator: Any) -> Any:
+def state_of(generator: Any) -> Any:
+    """Return the state of any one generator."""
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.Generator):

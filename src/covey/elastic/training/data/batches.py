@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils.data import DataLoader, TensorDataset, default_collate, get_worker_info
@@ -35,6 +35,10 @@ class Batch:
     ends_epoch: bool
     _longest: int = field(repr=False)  # of all the ranks' shares
     _splitter: Splitter = field(repr=False, compare=False)
+
+    def __getitem__(self, key: object) -> NoReturn:
+        """Refuse to be indexed or unpacked as a DataLoader's batch would be, and say where the data is."""
+        raise UsageError("state.batches yields a Batch, whose samples are in `batch.data`; index or unpack that")
 
     def split(self, size: int) -> list["Batch"]:
         """Micro-batches of at most `size` samples, for gradient accumulation. Every rank gets equally many."""

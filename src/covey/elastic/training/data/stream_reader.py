@@ -75,15 +75,8 @@ class StreamReading(IterableDataset):  # type: ignore[misc]
             yield None
         if place.is_done:
             return
-        stream, samples = self._opened(reader, place)
-        number = place.chunks
-        chunk = self._take(samples, reader, number)
-        digest = digest_of(chunk[:1])
-        if self.is_checked and place.digest not in (None, digest):
-            raise UsageError(
-                "the stream does not go on with the sample that was next when the checkpoint was saved; "
-                "put its data back as it was, or start afresh"
-            )
+        stream, samples, chunk = self._resumed(reader, place)
+        number, digest = place.chunks, digest_of(chunk[:1])
         while chunk:
             state = position_of(stream, samples) if self.uses_state else None
             with self._seeded(reader, f"{number} prepared"):
@@ -92,6 +85,25 @@ class StreamReading(IterableDataset):  # type: ignore[misc]
             chunk = self._take(samples, reader, number) if size == self.size else []
             digest = digest_of(chunk[:1])
             yield StreamChunk(data, size, first, reader, StreamPlace(number, state, digest, is_done=not chunk))
+
+    def _resumed(self, reader: int, place: StreamPlace) -> tuple[Any, Iterator[Any], list[Any]]:
+        """Return the stream, an iterator over it, and the chunk at `place`, which that iterator has given.
+
+        A position of its own may hold early on and lose samples later, once a shuffle buffer has been refilled.
+        """
+        is_moved = "stream" in (place.state or {}) and not is_hugging_face(self.stream)
+        at_start = copy.deepcopy(self.stream.state_dict()) if is_moved and self.is_checked else None
+        for tried in [place, place._replace(state=None)] if place.state else [place]:
+            stream, samples = self._opened(reader, tried)
+            chunk = self._take(samples, reader, place.chunks)
+            if not self.is_checked or place.digest in (None, digest_of(chunk[:1])):
+                return stream, samples, chunk
+            if is_moved:
+                self.stream.load_state_dict(at_start)
+        raise UsageError(
+            "the stream does not go on with the sample that was next when the checkpoint was saved; "
+            "put its data back as it was, or start afresh"
+        )
 
     def _opened(self, reader: int, place: StreamPlace) -> tuple[Any, Iterator[Any]]:
         """Return the stream, and an iterator over it that is at `place`."""

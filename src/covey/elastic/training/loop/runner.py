@@ -24,6 +24,7 @@ from covey.elastic.training.loop.catching_up import CatchUp
 from covey.elastic.training.loop.current_step import CurrentStep, InStepSaver
 from covey.elastic.training.loop.exit_saves import EarlyExitSaver
 from covey.elastic.training.loop.leaving import EarlyExit, StepIterator, exception_in_flight
+from covey.elastic.training.loop.left_out import LeftOutCheck
 from covey.elastic.training.loop.looking_ahead import LookAheadCheck
 from covey.elastic.training.loop.position import ScriptPosition
 from covey.elastic.training.loop.updates import UpdateTracker
@@ -109,7 +110,7 @@ class LoopRunner:
                 self._catch_up = None
                 self._at.at_loop_end = self._capture().small_entries()
         steps = self._steps(source, number, carried, threading.get_ident()) if goes_on else self._no_steps(carried)
-        done = self._at.step - self._at.first_step if source.kind == "loader" else None
+        done = self._at.step - self._at.first_step
         return StepIterator(steps, partial(self._leave, number), is_whole=is_whole, done=done if goes_on else None)
 
     def save(self) -> None:
@@ -177,6 +178,7 @@ class LoopRunner:
         self._updates.begin_loop()
         counters, first, left = self._counters, self._at.step, source.steps_left()
         look_ahead: LookAheadCheck | None = None  # until the script has used an item
+        left_out: LeftOutCheck | None = None
         lines = StepLines(first + left) if left and not self._world.rank else None
         self._counted_to = self._counted_to or time.monotonic()
         with ExitStack() as stack:
@@ -189,8 +191,9 @@ class LoopRunner:
                 self._catch_up = None
                 self._at.move(step.start, is_finished=False)
                 is_first = self._at.step == first
-                if is_first and self._capturer.is_scripts_loop and self._has_optimizer:
-                    look_ahead = LookAheadCheck(thread)
+                if is_first and self._capturer.is_scripts_loop:
+                    look_ahead = LookAheadCheck(thread) if self._has_optimizer else None
+                    left_out = LeftOutCheck(self._contents)
                 self._set_current(CurrentStep(step, self._at.step, stopping, is_first, threading.get_ident()))
                 try:
                     yield step.item
@@ -201,6 +204,8 @@ class LoopRunner:
                     raise UsageError("a loop of the State was begun inside another; evaluate with a plain DataLoader")
                 if is_first and self._capturer.is_scripts_loop:
                     self._variables.check_carried()
+                if left_out:
+                    left_out.check()
                 if look_ahead and not look_ahead.is_holding(has_trained=self._updates.has_worked_in(self._at.step)):
                     look_ahead = None
                 self._complete(step, stopping, first, is_held=bool(look_ahead))

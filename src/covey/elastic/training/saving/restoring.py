@@ -268,7 +268,10 @@ class Restorer:
                 f"{self._world.size} drops those of the ranks that are gone"
             )
             if may_refuse:
-                raise UsageError(f"{loss}; resume with as many workers as before, or add --force")
+                raise UsageError(
+                    f"{loss}; resume with as many workers as before, say in State(on_resize=...) what each rank gets, "
+                    "or add --force to keep those of the ranks that are left"
+                )
             if not self._world.rank:
                 say(f"covey: {loss}")
 

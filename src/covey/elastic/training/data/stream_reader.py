@@ -110,7 +110,7 @@ class StreamReading(IterableDataset):  # type: ignore[misc]
         stream, state = self.stream, place.state or {}
         if "stream" in state:
             # A Hugging Face stream would begin every later epoch at a position that it was given once.
-            stream = copy.copy(stream) if is_hugging_face(stream) else stream
+            stream = _shallow_copy(stream) if is_hugging_face(stream) else stream
             stream.load_state_dict(copy.deepcopy(state["stream"]))
         with self._seeded(reader, "opened"):
             samples = iter(stream)
@@ -151,6 +151,13 @@ def _start_reader(own: Callable[[int], None] | None, number: int) -> None:
     info = get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.stream)
     start_loader_process(own, number)
+
+
+def _shallow_copy(stream: Any) -> Any:
+    """With `copy.copy`, a Hugging Face stream and its copy would have one `__dict__` between them."""
+    twin = object.__new__(type(stream))
+    vars(twin).update(vars(stream))
+    return twin
 
 
 def position_of(stream: Any, samples: Iterator[Any]) -> dict[str, Any]:

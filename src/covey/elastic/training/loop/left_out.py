@@ -45,10 +45,9 @@ class LeftOutCheck:
 
 
 def _script_variables() -> Iterator[tuple[str, Any]]:
-    """The variables of the functions that are running, and the globals of the innermost."""
-    for depth, (frame, _) in enumerate(call_sites.script_frames()):
-        if not depth:
-            yield from list(frame.f_globals.items())
+    """The variables of the functions that are running, and of their modules."""
+    for frame, _ in call_sites.script_frames():
+        yield from list(frame.f_globals.items())
         yield from variables.read(frame, frame.f_code.co_varnames + frame.f_code.co_cellvars).items()
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from covey.elastic.messages.codec import Message
-from covey.elastic.messages.workers import LoopAndStep, ShardAnswer, ShardRequest
+from covey.elastic.messages.workers import LoopAndStep, PartTail, ShardAnswer, ShardRequest
 from covey.elastic.progress import ProgressField
 from covey.protocol.states import ExitCause
 from covey.protocol.training import TrainingRecord
@@ -141,6 +141,8 @@ class PartsRequest(Greeting):
 
     id: SnapshotId
     ranks: list[int] | None = None
+    # By the stamp of each earlier part that the caller has a copy of: how much room that has before its tail.
+    copies: dict[str, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -161,15 +163,27 @@ class PartsPending(PartsAnswer):
     """The real answer is yet to come."""
 
 
+class OfferedTail(NamedTuple):
+    """The tail of a part that is on offer. If it has a `base`, only its list of changes and their bytes are sent."""
+
+    rank: int
+    stamp: str
+    tail: PartTail
+
+
 @dataclass(frozen=True)
 class PartsOffer(PartsAnswer):
     """The rank and the size of each part whose bytes follow."""
 
     sizes: list[tuple[int, int]]
+    tails: list[OfferedTail] | None = None
 
     def __post_init__(self) -> None:
         if not all(0 < size < 2**50 for _, size in self.sizes):
             raise ValueError("no part has that size")
+        sizes = dict(self.sizes)
+        if not all(0 <= one.tail.listed <= one.tail.size < sizes.get(one.rank, 0) for one in self.tails or ()):
+            raise ValueError("no part has that tail")
 
 
 @dataclass(frozen=True)

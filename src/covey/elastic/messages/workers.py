@@ -1,7 +1,8 @@
 """The messages between a launcher and the processes that it starts: the warm parent, and the workers forked from it."""
 
+import struct
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from covey.elastic.messages.codec import Message
 from covey.protocol.states import ExitCause
@@ -15,6 +16,7 @@ PER_WORKER = (
 
 # A buffer ends with a stamp, which changes before anything else in it does. So a reader can tell that it was in time.
 STAMP_BYTES = 8
+STRETCH = struct.Struct("<qq")  # of a part's tail that a save has written: its offset there, and its size
 
 LoopAndStep: TypeAlias = tuple[int, int]  # which of the script's loops, and how many steps the job has completed
 
@@ -157,6 +159,14 @@ class BufferRequest(FromWorker):
     saves: int = 0  # how many the ranks have made since they started, which the launcher may not have heard of yet
 
 
+class PartTail(NamedTuple):
+    """The end of a part, in which most bytes stay as they are from one save to the next."""
+
+    size: int
+    base: str = ""  # the stamp that the buffer had before this save, in hex, if the changes since then are listed
+    listed: int = 0  # the size of that list of `STRETCH`es, which comes right after the part
+
+
 @dataclass(frozen=True)
 class SnapshotSaved(FromWorker):
     """The buffer that was granted last holds all that this rank has to save of a snapshot."""
@@ -165,6 +175,7 @@ class SnapshotSaved(FromWorker):
     size: int  # of the snapshot or of its common part, which only a node's first rank saves
     is_urgent: bool  # it should go to the disk as soon as that is free
     part: tuple[int, int] | None = None  # the start and the size of the rank's own, if the snapshot is sharded
+    tail: PartTail | None = None
 
 
 @dataclass(frozen=True)

@@ -16,20 +16,28 @@ from covey.core.errors import UsageError, counted, sample
 from covey.elastic.training.saving import ranks
 from covey.elastic.training.sharding.dtensors import is_dtensor, local_of
 from covey.elastic.training.sharding.optimizers import state_of
+from covey.elastic.training.sharding.rows import KeyedRows
 from covey.elastic.training.snapshot import SnapshotPlan
 
 _NO_LOOP = (
     "this script trains outside state.batches(), state.loader() and state.steps(), and never calls state.save(), "
     "so elastic.State saves nothing; loop with `for inputs, targets in state.loader(loader, epochs)`"
 )
+_NO_TABLE = (
+    "the script trains a table that elastic.State was not given, so a restart would lose its rows; "
+    "give it to the State, as in State(..., table=table), or make it a part of a model that the State has"
+)
 _MAY_SAVE = re.compile(rb"\.(batches|loader\(|steps\(|save\(\s*\))")
 
 
 class CoverageCheck:
-    """Checks that a State has all that the script trains, given each step of every optimiser in this process."""
+    """Checks that a State has all that the script trains, given each step of every optimiser and table in this process.
 
-    def __init__(self, objects: Mapping[str, Any]) -> None:
-        self._objects = objects
+    A table is known by its keyed rows, and `tables` has those of the State's.
+    """
+
+    def __init__(self, objects: Mapping[str, Any], tables: Sequence[KeyedRows] = ()) -> None:
+        self._objects, self._tables = objects, tables
         self._has_looped = self._has_trained = False
         self._first_steps = weakref.WeakKeyDictionary[Any, int]()
         self._checked = weakref.WeakKeyDictionary[Any, int]()  # how many weights each had then
@@ -68,11 +76,17 @@ class CoverageCheck:
             self._has_trained = True  # which may be a warm-up
 
     def _trains_ours(self, optimizer: Any) -> bool:
+        if isinstance(optimizer, KeyedRows):
+            return optimizer in self._tables
         modules = [one for one in self._objects.values() if isinstance(one, torch.nn.Module)]
         ours = {id(weight) for module in modules for weight in module.parameters()}
         return optimizer in self._optimizers or any(id(weight) in ours for weight in _trained_by(optimizer))
 
     def _check_weights(self, optimizer: Any) -> None:
+        if isinstance(optimizer, KeyedRows):
+            if optimizer not in self._tables:
+                raise UsageError(_NO_TABLE)
+            return
         trained = _trained_by(optimizer)
         if self._checked.get(optimizer) == len(trained):
             return

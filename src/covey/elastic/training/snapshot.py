@@ -8,7 +8,7 @@ safetensors' own writer cannot fill a buffer that is already mapped, which is th
 A sharded snapshot has only placeholders for its sharded tensors in TREE. Their elements are in one **part** for each
 rank, which `resharding/parts.py` describes, and the metadata says how many `parts` there are. The header places those
 after all other tensors. A checkpoint has them there, but in memory each is in a buffer of its own, and the rest is
-called the **common** part.
+called the **common** part. Keyed rows too have a placeholder in TREE, and are in the parts.
 """
 
 import collections
@@ -32,6 +32,8 @@ from covey.elastic.training import pinned_copy
 from covey.elastic.training.sharding.dtensors import LocalShard, is_dtensor, shard_of
 from covey.elastic.training.sharding.optimizers import ScatteredDict
 from covey.elastic.training.sharding.regions import MeshCut, Shape
+from covey.elastic.training.sharding.row_copies import DeferredRows
+from covey.elastic.training.sharding.rows import KeyedRows
 
 _ALIGNMENT = 64
 _CODES = {
@@ -70,7 +72,8 @@ class PartsSummary(NamedTuple):
 class SnapshotPlan:
     """The layout of a snapshot that is yet to be written. It points at the live tensors.
 
-    Sharded tensors are only listed, in `shards`. They keep the names that they have in the plan `named_as`.
+    Sharded tensors are only listed, in `shards`, and keyed rows in `rows`. They keep the names that they have in the
+    plan `named_as`.
     """
 
     def __init__(
@@ -82,6 +85,7 @@ class SnapshotPlan:
     ) -> None:
         self.tensors: dict[str, Any] = {}
         self.shards: dict[str, LocalShard] = {}
+        self.rows: dict[str, KeyedRows] = {}
         self.scattered: dict[str, list[Any]] = {}  # this rank's entries of each `ScatteredDict`, described
         self._shard_names: dict[int, str] = dict(named_as._shard_names) if named_as else {}  # by the tensors' ids
         self._known_shards: Mapping[str, LocalShard] = named_as.shards if named_as else {}
@@ -128,6 +132,8 @@ class SnapshotPlan:
         crc = zlib.crc32(self._head)
         for tensor in self.local_tensors() if with_shards else self.tensors.values():
             crc = tensor_checksum(tensor, crc)
+        for rows in self.rows.values() if with_shards else ():
+            crc = zlib.crc32(rows.version.to_bytes(8), crc)
         return crc
 
     def _describe(self, value: Any, path: tuple[Any, ...]) -> Any:
@@ -143,6 +149,10 @@ class SnapshotPlan:
             return self._describe(self._add_shard(value, path), path)
         if isinstance(value, DeferredTensor):
             return {"sharded": [value.name, value.dtype, value.shape, value.device, value.cuts]}
+        if isinstance(value, KeyedRows):
+            return self._describe(self._add_rows(value, path), path)
+        if isinstance(value, DeferredRows):
+            return {"rows": value.to_json()}
         if isinstance(value, ScatteredDict):
             return self._describe_scattered(value, path)
         if is_plain_tensor:
@@ -180,6 +190,15 @@ class SnapshotPlan:
         shard = self.shards[name] = self._known_shards.get(name) or shard_of(tensor, name)
         return DeferredTensor(name, _name_of(tensor.dtype), shard.shape, shard.tensor.device.type, shard.cuts)
 
+    def _add_rows(self, rows: KeyedRows, path: tuple[Any, ...]) -> DeferredRows:
+        name = self._shard_names.get(id(rows))
+        if name is None:
+            name = _show(path)
+            while name in self.rows:
+                name += "_"
+        self._shard_names[id(rows)], self.rows[name] = name, rows
+        return DeferredRows(name, rows.schema)
+
     def _describe_scattered(self, entries: ScatteredDict, path: tuple[Any, ...]) -> Any:
         name, self._is_in_scattered = _show(path), True
         self.scattered[name] = [[key, self._describe(item, (*path, key))] for key, item in entries.items()]
@@ -210,7 +229,8 @@ class Snapshot:
     def read(self, name: str, device: Any = None, *, defers: bool = False) -> Any:
         """Read one value. Tensors come back on their kind of device, unless one is given.
 
-        A sharded tensor comes back as a `DeferredTensor`. So do all others, if it `defers`.
+        A sharded tensor comes back as a `DeferredTensor`. So do all others, if it `defers`. Keyed rows come back as
+        `DeferredRows`.
         """
         tree = self._trees[name]
         with reading():
@@ -228,6 +248,8 @@ class Snapshot:
                 return saved if defers else self._tensor(saved).to(device or at_hand(saved.device))
             case "sharded":
                 return _deferred(*content)
+            case "rows":
+                return DeferredRows.from_json(content)
             case "array":
                 return self._build(content, "cpu").numpy()
             case "scalar":
@@ -272,7 +294,11 @@ def tensor_checksum(tensor: Any, crc: int) -> int:
 
 def read_into(tensor: Any, fd: int, offset: int, name: str) -> None:
     """Fill a contiguous tensor on the CPU with the bytes at an offset in a file."""
-    rest = _bytes_of(tensor).data if tensor.numel() else memoryview(b"")
+    read_bytes_into(_bytes_of(tensor).data if tensor.numel() else memoryview(b""), fd, offset, name)
+
+
+def read_bytes_into(rest: memoryview, fd: int, offset: int, name: str) -> None:
+    """Fill some memory with the bytes at an offset in a file."""
     while rest:
         count = os.preadv(fd, [rest], offset)
         if not count:

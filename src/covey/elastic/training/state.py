@@ -59,7 +59,7 @@ class State:
         self._world = Collectives()
         self._loops: LoopRunner | UnsavedLoops
         if not launcher:
-            self._loops = UnsavedLoops(self._world, kept.values())
+            self._loops = UnsavedLoops(self._world, self._contents)
             if not self._world.rank:
                 say("covey: nothing is saved, since this script was not started by `covey launch`")
             return

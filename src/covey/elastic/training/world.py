@@ -116,6 +116,15 @@ class Collectives:
         if sending:
             sending.wait()
 
+    def exchanged(self, given: Any, sizes: list[int]) -> Any:
+        """Cut a tensor of bytes into these sizes, and send each rank its piece. Return those for this rank, as one."""
+        ours = torch.tensor(sizes, dtype=torch.int64, device="cpu")
+        theirs = torch.empty_like(ours)
+        self._await(dist.all_to_all_single(theirs, ours, group=self._group, async_op=True))
+        taken = torch.empty(int(theirs.sum()), dtype=torch.uint8, device="cpu")
+        self._await(dist.all_to_all_single(taken, given, theirs.tolist(), sizes, self._group, async_op=True))
+        return taken
+
     def gathered_once(self, data: bytes) -> list[bytes]:
         """Gather bytes that may be many, without making room for as many in each gathering after this."""
         room = self._room

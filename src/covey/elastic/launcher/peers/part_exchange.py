@@ -3,24 +3,28 @@
 The members form a ring, and each copies the parts of the one before it, its neighbour, as soon as it has committed its
 own. The leader also fetches all parts for each checkpoint. None of this needs the leader's orders, since the last save
 of a generation comes after its end.
+
+Of a part's tail, a node that still has a copy of the one before last gets only what has changed.
 """
 
 import asyncio
 import os
 from collections.abc import AsyncIterator, Coroutine, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from covey.core.errors import CoveyError
 from covey.core.storage import files
 from covey.elastic.launcher.peers.connection import HEARTBEAT_SECONDS, PeerConnection, PeerLost, send_extent
-from covey.elastic.launcher.storage.held import HeldSnapshot, SnapshotFile, SnapshotGone
+from covey.elastic.launcher.storage import changes
+from covey.elastic.launcher.storage.held import Extent, HeldSnapshot, SnapshotFile, SnapshotGone
 from covey.elastic.launcher.storage.snapshot_buffers import SnapshotBuffers
 from covey.elastic.messages.node import GenerationFormed
 from covey.elastic.messages.peers import (
     HandOverDone,
     HandOverRequest,
     MemberAddress,
+    OfferedTail,
     PartsAnswer,
     PartsOffer,
     PartsPending,
@@ -28,8 +32,17 @@ from covey.elastic.messages.peers import (
     SnapshotId,
     StartWorkers,
 )
+from covey.elastic.messages.workers import PartTail
 
 _WRITE_BYTES = 4 << 20
+_HEAD_ROOM_BYTES = 1 << 18
+
+
+class _CopiedTail(NamedTuple):
+    """The tail of a copy: the stamp of the part that it was made from, and where it begins in our buffer."""
+
+    stamp: str
+    start: int
 
 
 class PartExchange:
@@ -43,12 +56,13 @@ class PartExchange:
         self._running: tuple[int, int] | None = None  # the generation and the attempt of the workers
         self._copying: asyncio.Task[str | None] | None = None  # whose result says what went wrong
         self._copied: SnapshotId | None = None
+        self._tails: dict[int | None, dict[int, _CopiedTail]] = {}  # by slot, and by the part's place in the offer
         self._changed = asyncio.Event()
 
     def begin(self, generation: GenerationFormed, start: StartWorkers) -> None:
         """Note that this node's workers start."""
         self._generation, self._index = generation, start.node_rank
-        self._running = (start.generation, start.attempt)
+        self._running, self._tails = (start.generation, start.attempt), {}
         if self._copying and not self._buffers.find(self._copied):  # of a save that the job does not go on from
             self._copying.cancel()
             self._copying = None
@@ -87,10 +101,19 @@ class PartExchange:
             return
         asked = set(held.parts if request.ranks is None else request.ranks)
         extents = {rank: extent for rank, extent in held.all_parts().items() if rank in asked}
+        extents = dict(sorted(extents.items()))
+        tails = {
+            rank: OfferedTail(rank, extent.stamp.hex(), _as_offered(held.tails[rank], extent, request.copies or {}))
+            for rank, extent in extents.items()
+            if rank in held.tails
+        }
         with self._buffers.lent(held), suppress(SnapshotGone):  # the caller sees the connection end too soon
-            connection.send(PartsOffer([(rank, extent.size) for rank, extent in extents.items()]))
-            for extent in extents.values():
-                await send_extent(connection, extent, self._silence)
+            connection.send(PartsOffer([(rank, extent.size) for rank, extent in extents.items()], [*tails.values()]))
+            for rank, extent in extents.items():
+                if rank in tails and tails[rank].tail.base:
+                    await self._send_changes(connection, extent, tails[rank].tail)
+                else:
+                    await send_extent(connection, extent, self._silence)
 
     async def hand_over(self) -> bool:
         """See the latest snapshot onto a disk before this launcher exits, and stay while others need its parts.
@@ -144,16 +167,26 @@ class PartExchange:
 
     async def _copy(self, held: HeldSnapshot) -> str | None:
         neighbour = self._generation.members[self._index - 1]
+        before = self._tails.pop(held.slot, {})  # which a copy that fails leaves half written
+        after = self._tails[held.slot] = {}
+        request = PartsRequest(held.id, copies=dict(before.values()))
         try:
-            async with self._asked(neighbour, PartsRequest(held.id)) as (connection, offer):
+            async with self._asked(neighbour, request) as (
+                connection,
+                offer,
+            ):
                 if not (isinstance(offer, PartsOffer) and offer.sizes and self._buffers.find(held.id)):
                     raise PeerLost
-                file = await self._buffers.reserve_for_copies(held, sum(size for _, size in offer.sizes))
-                copies, at = {}, 0
-                for rank, size in offer.sizes:
-                    copies[rank] = file.extent(at, size)
-                    await self._receive(connection, file, at, size)
-                    at += size
+                copies, tails = {}, {one.rank: one for one in offer.tails or ()}
+                for number, (rank, size) in enumerate(offer.sizes):
+                    tail = tails[rank].tail if rank in tails else PartTail(0)
+                    start = _tail_start(size, tail, before.get(number))
+                    slack = size // 256 + tail.size // 8
+                    file = await self._buffers.reserve_for_copy(held, number, start + tail.size, slack)
+                    copies[rank] = file.extent(start + tail.size - size, size)
+                    await self._receive_part(connection, copies[rank], tail)
+                    if rank in tails:
+                        after[number] = _CopiedTail(tails[rank].stamp, start)
                 held.copies = copies
         except PeerLost:
             return f"the shards of step {held.id.step:,} could not be copied from {neighbour.node}"
@@ -189,14 +222,40 @@ class PartExchange:
         finally:
             connection.close()
 
+    async def _send_changes(self, connection: PeerConnection, part: Extent, tail: PartTail) -> None:
+        """Send a part up to its tail, then the list of the tail's changes, and then their bytes."""
+        head, listed = part.size - tail.size, part.within(part.size, tail.listed)
+        await send_extent(connection, part.within(0, head), self._silence)
+        await send_extent(connection, listed, self._silence)
+        for stretches in changes.in_batches(listed.read(0, listed.size) if listed.size else b"", tail.size):
+            connection.writer.write(await asyncio.to_thread(changes.gather, part.within(head, tail.size), stretches))
+            async with asyncio.timeout(6 * self._silence):
+                await connection.writer.drain()
+
+    async def _receive_part(self, connection: PeerConnection, copy: Extent, tail: PartTail) -> None:
+        head = copy.size - tail.size
+        await self._receive(connection, copy.file, copy.start, head if tail.base else copy.size)
+        if not tail.base:
+            return
+        try:
+            for stretches in changes.in_batches(b"".join(await self._pieces(connection, tail.listed)), tail.size):
+                data = b"".join(await self._pieces(connection, sum(size for _, size in stretches)))
+                await asyncio.to_thread(changes.scatter, copy.within(head, tail.size), stretches, data)
+        except ValueError:
+            raise PeerLost from None
+
     async def _receive(self, connection: PeerConnection, file: SnapshotFile, start: int, size: int) -> None:
         """Write the next bytes that arrive into a file. That is done on a thread, since a disk may stall."""
         for at in range(0, size, _WRITE_BYTES):
-            pieces, left = [], min(_WRITE_BYTES, size - at)
-            while left:
-                pieces.append(await self._next_bytes(connection, left))
-                left -= len(pieces[-1])
+            pieces = await self._pieces(connection, min(_WRITE_BYTES, size - at))
             await asyncio.to_thread(_write, file, pieces, start + at)
+
+    async def _pieces(self, connection: PeerConnection, size: int) -> list[bytes]:
+        pieces = []
+        while size:
+            pieces.append(await self._next_bytes(connection, size))
+            size -= len(pieces[-1])
+        return pieces
 
     async def _next_bytes(self, connection: PeerConnection, most: int) -> bytes:
         with suppress(OSError):
@@ -209,6 +268,21 @@ class PartExchange:
     def _notify(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
+
+
+def _as_offered(tail: PartTail, part: Extent, copies: Mapping[str, int]) -> PartTail:
+    """A tail keeps its base if the caller has a copy of that, with room for the rest of the part."""
+    return tail if tail.base and part.size - tail.size <= copies.get(tail.base, -1) else PartTail(tail.size)
+
+
+def _tail_start(size: int, tail: PartTail, before: _CopiedTail | None) -> int:
+    """Return where a part's tail goes in the buffer for its copy. What comes before a tail gets room to grow."""
+    head = size - tail.size
+    if not tail.base:
+        return head + (head // 16 + _HEAD_ROOM_BYTES if tail.size else 0)
+    if not (before and before.stamp == tail.base and head <= before.start):
+        raise PeerLost
+    return before.start
 
 
 def _write(file: SnapshotFile, pieces: list[bytes], at: int) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from covey.elastic.messages.peers import Holding, SnapshotId
-from covey.elastic.messages.workers import STAMP_BYTES
+from covey.elastic.messages.workers import STAMP_BYTES, PartTail
 
 
 class SnapshotGone(Exception):
@@ -28,6 +28,12 @@ class SnapshotFile:
     def change_stamp(self) -> None:
         """Show those who still read a buffer that it is about to be written over."""
         os.pwrite(self.fd, os.urandom(STAMP_BYTES), self.size - STAMP_BYTES)
+
+    def grow(self, size: int) -> None:
+        """Allocate more of a buffer. It keeps what it holds, and its stamp."""
+        os.posix_fallocate(self.fd, self.size, size - self.size)
+        os.pwrite(self.fd, self.stamp(), size - STAMP_BYTES)
+        self.size = size
 
     def extent(self, start: int, size: int) -> "Extent":
         """Return a stretch of the file as it is now."""
@@ -53,6 +59,10 @@ class Extent(NamedTuple):
             raise SnapshotGone
         return data
 
+    def within(self, at: int, size: int) -> "Extent":
+        """Return the stretch that begins so many bytes after this one's start."""
+        return self._replace(start=self.start + at, size=size)
+
     def copy_to(self, fd: int, offset: int) -> None:
         """Write it into another file. Raises `SnapshotGone` if it has been written over by the end."""
         os.lseek(fd, offset, os.SEEK_SET)
@@ -73,6 +83,7 @@ class HeldSnapshot:
     part_count: int = 0  # that it has on all nodes together
     parts: Mapping[int, Extent] = field(default_factory=dict)  # by rank: those of this node, or of a checkpoint
     copies: Mapping[int, Extent] = field(default_factory=dict)  # of the neighbour's
+    tails: Mapping[int, PartTail] = field(default_factory=dict)  # of those `parts` that have one
 
     @property
     def fd(self) -> int:

@@ -1,7 +1,8 @@
 """A node's two sets of buffers for snapshots, which outlive its workers. One always holds the latest.
 
-A snapshot that is not sharded takes one buffer. A sharded one takes one for each rank, and one for the copy of the
-neighbour's parts. The other set then keeps the snapshot before, until the ranks write over it.
+A snapshot that is not sharded takes one buffer. A sharded one takes one for each rank, and one for the copy of each
+of the neighbour's parts. The other set then keeps the snapshot before, until the ranks write over it. A buffer keeps
+what it holds as it grows, so that only what has changed need be written.
 """
 
 import asyncio
@@ -23,11 +24,11 @@ from covey.elastic.header import parts_in, read_header
 from covey.elastic.launcher.storage.checkpoints import CheckpointFolder, is_whole
 from covey.elastic.launcher.storage.held import HeldSnapshot, SnapshotFile, SnapshotGone
 from covey.elastic.messages.peers import SnapshotId
-from covey.elastic.messages.workers import STAMP_BYTES
+from covey.elastic.messages.workers import STAMP_BYTES, PartTail
 
 _LEAST_REST_SECONDS, _MOST_REST_SECONDS = 2.0, 600.0
 _REST_FACTOR = 100  # so that the disk is written to for 1% of the time
-_COPIES = -1  # in place of a local rank, as the owner of the buffer for the neighbour's parts
+_COPIES = -1  # this and those below stand for a local rank, as the owners of the buffers for the neighbour's parts
 
 # Writes other nodes' parts of a snapshot into a file, each at its offset and with its size, or raises `SnapshotGone`.
 PartFetcher: TypeAlias = Callable[[SnapshotId, int, Mapping[int, tuple[int, int]]], Awaitable[None]]
@@ -100,10 +101,10 @@ class SnapshotBuffers:
             slot = self._spare
             return slot, (await self._file(slot, local_rank, size, slack)).fd
 
-    async def reserve_for_copies(self, held: HeldSnapshot, size: int) -> SnapshotFile:
-        """Return a buffer for the neighbour's parts of a snapshot that has just been committed."""
+    async def reserve_for_copy(self, held: HeldSnapshot, number: int, size: int, slack: int) -> SnapshotFile:
+        """Return the buffer for one of the neighbour's parts of a snapshot that has just been committed."""
         assert held.slot is not None
-        file = await self._file(held.slot, _COPIES, size, size // 256)
+        file = await self._file(held.slot, _COPIES - number, size, slack)
         file.change_stamp()
         return file
 
@@ -120,6 +121,7 @@ class SnapshotBuffers:
         urgent: bool = False,
         part_count: int = 0,
         parts: Mapping[int, tuple[int, int, int]] | None = None,
+        tails: Mapping[int, PartTail] | None = None,
     ) -> None:
         """Make the reserved buffers the latest snapshot. An `urgent` one goes to the disk as soon as that is free.
 
@@ -128,7 +130,7 @@ class SnapshotBuffers:
         slot = self._spare
         extents = {rank: self._files[slot, local].extent(*span) for rank, (local, *span) in (parts or {}).items()}
         self._previous = self.latest if len(extents) < part_count else None
-        self.latest = HeldSnapshot(id, self._files[slot, 0].extent(0, size), slot, part_count, extents)
+        self.latest = HeldSnapshot(id, self._files[slot, 0].extent(0, size), slot, part_count, extents, {}, tails or {})
         self.write_soon(urgent=urgent)
 
     def write_soon(self, *, urgent: bool = False) -> None:
@@ -218,17 +220,18 @@ class SnapshotBuffers:
         return 1 if self.latest and self.latest.slot == 0 else 0
 
     async def _file(self, slot: int, owner: int, size: int, slack: int) -> SnapshotFile:
-        """Return an owner's buffer in a slot, which is made anew if it is too small."""
+        """Return an owner's buffer in a slot, which grows if it is too small."""
         size += STAMP_BYTES
-        if (slot, owner) not in self._files or self._files[slot, owner].size < size:
-            self._files.pop((slot, owner), None)
+        old = self._files.get((slot, owner))
+        if not old or old.size < size:
+            self._files.pop((slot, owner), None)  # in case it is left half grown
             others = {other: file.size for (_, other), file in self._files.items() if other != owner}
-            wanted = (size + slack) * (1 if (1 - slot, owner) in self._files else 2)
+            wanted = (size + slack) * (1 if (1 - slot, owner) in self._files else 2) - (old.size if old else 0)
             in_all = 2 * (size + slack + sum(others.values()))
-            self._files[slot, owner] = await asyncio.to_thread(self._allocate, size + slack, wanted, in_all)
+            self._files[slot, owner] = await asyncio.to_thread(self._allocate, old, size + slack, wanted, in_all)
         return self._files[slot, owner]
 
-    def _allocate(self, size: int, wanted: int, in_all: int) -> SnapshotFile:
+    def _allocate(self, old: SnapshotFile | None, size: int, wanted: int, in_all: int) -> SnapshotFile:
         """Allocate a buffer all at once, since a mapped page that cannot be had later would kill the worker.
 
         Its owner wants `wanted` bytes more for both slots, and the node will then have `in_all`.
@@ -236,7 +239,10 @@ class SnapshotBuffers:
         fits = wanted < 0.8 * linux.spare_memory() and (self._most_memory is None or in_all <= self._most_memory)
         if fits and not self._is_on_disk:
             with suppress(OSError):
-                return _filled(linux.memory_file("covey-snapshot"), size)
+                if not old:
+                    return _filled(linux.memory_file("covey-snapshot"), size)
+                old.grow(size)
+                return old
         folder = self._checkpoints.folder
         if not self._is_on_disk:
             both = show_size(max(in_all, 1 << 20))
@@ -245,13 +251,21 @@ class SnapshotBuffers:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=folder) as file:
-                return _filled(os.dup(file.fileno()), size)
+                return _holding(_filled(os.dup(file.fileno()), size), old)
         except OSError as error:
             raise CoveyError(f"no room for a snapshot of {show_size(size)} in {folder}: {error.strerror}") from None
 
 
 async def _is_damaged(held: HeldSnapshot) -> bool:
     return held.slot is None and not await asyncio.to_thread(is_whole, held.fd, held.id.checksum)
+
+
+def _holding(file: SnapshotFile, old: SnapshotFile | None) -> SnapshotFile:
+    """Give a new buffer what the one that it replaces has held, and its stamp."""
+    if old:
+        old.extent(0, old.size).copy_to(file.fd, 0)
+        os.pwrite(file.fd, old.stamp(), file.size - STAMP_BYTES)
+    return file
 
 
 def _filled(fd: int, size: int) -> SnapshotFile:

@@ -229,7 +229,8 @@ class WorkerGroup:
         parts = {rank: (rank - start.first_rank, *one.part) for rank, one in saved.items() if one.part}
         self._saves += 1
         id = SnapshotId(first.step, start.generation, start.attempt, self._saves)
-        self._buffers.commit(id, first.size, urgent=first.is_urgent, part_count=start.world * bool(parts), parts=parts)
+        tails, count = {rank: one.tail for rank, one in saved.items() if one.tail}, start.world * bool(parts)
+        self._buffers.commit(id, first.size, urgent=first.is_urgent, part_count=count, parts=parts, tails=tails)
         self._parts.note_commit()
         self._committed.set()
 

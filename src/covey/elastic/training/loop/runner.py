@@ -47,8 +47,8 @@ class LoopRunner:
     ) -> None:
         self._contents, self._world, self._launcher = contents, world, launcher
         self._counters = launcher.progress.values
-        self._coverage = CoverageCheck(contents.objects)
-        self._updates = UpdateTracker(contents.objects, self._coverage.check_update)
+        self._coverage = CoverageCheck(contents.objects, contents.rows)
+        self._updates = UpdateTracker(contents.objects, contents.rows, self._coverage.check_update)
         objects = contents.objects
         self._at = ScriptPosition(launcher.invocation.job, hyperparameters.of(objects), parameter_names(objects))
         self._saver = Saver(launcher, world, every, self._capture, self._at.stored)
@@ -61,6 +61,7 @@ class LoopRunner:
         self._variables = LoopVariables(objects.values())
         self._capturer = ScriptCapturer(contents, self._at, self._updates, self._variables)
         self._has_optimizer = any(isinstance(one, torch.optim.Optimizer) for one in objects.values())
+        self._has_optimizer |= bool(contents.rows)  # a table is its own
         self._catch_up: CatchUp | None = None  # until the script is back at its snapshot's place
 
     def start(self) -> None:

@@ -1,7 +1,6 @@
 """The loops of a script that `covey launch` has not started."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
@@ -9,23 +8,29 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from covey.elastic.training.data.source import LoopSource
 from covey.elastic.training.loop.leaving import StepIterator
+from covey.elastic.training.saving.capture import StateContents
+from covey.elastic.training.sharding.rows import KeyedRows, update_watchers
 from covey.elastic.training.world import Collectives
 
 
 class UnsavedLoops:
     """Stands in for a `LoopRunner` where there is no launcher. The loops are the same, and nothing is saved."""
 
-    def __init__(self, world: Collectives, objects: Iterable[Any]) -> None:
-        self._world, self._loop = world, -1
+    def __init__(self, world: Collectives, contents: StateContents) -> None:
+        self._world, self._contents, self._loop = world, contents, -1
         self.step, self._has_saved = 0, False
-        optimizer = next((one for one in objects if isinstance(one, torch.optim.Optimizer)), None)
-        self._counting = register_optimizer_step_post_hook(partial(self._count, optimizer))
+        optimizers = (one for one in contents.objects.values() if isinstance(one, torch.optim.Optimizer))
+        self._counted: Any = next(optimizers, None)
+        self._counting = register_optimizer_step_post_hook(self._count)
+        update_watchers.append(self._count)
 
     def begin(self, make_source: Callable[[int], LoopSource]) -> Iterator[Any]:
         """Begin a loop. `make_source` gets its number."""
         if self._loop < 0 and not self._has_saved:  # any steps so far were a warm-up
             self.step = 0
-        self._counting.remove()
+        if self._loop < 0:
+            self._counting.remove()
+            update_watchers.remove(self._count)
         self._loop += 1
         source = make_source(self._loop)
         self._world.check_same(f"state.{source.kind}", source.terms)
@@ -41,9 +46,11 @@ class UnsavedLoops:
     def note_read(self) -> None:
         """Do nothing."""
 
-    def _count(self, ours: Any, stepped: Any, *_: object) -> None:
-        """Until the first loop, the steps are those of the State's first optimiser."""
-        self.step += stepped is ours
+    def _count(self, stepped: Any, *_: object) -> None:
+        """Until the first loop, the steps are those of the State's first optimiser, or else of one of its tables."""
+        if self._counted is None and isinstance(stepped, KeyedRows) and stepped in self._contents.rows:
+            self._counted = stepped
+        self.step += stepped is self._counted
 
     def _steps(self, source: LoopSource) -> Generator[Any, None, None]:
         for step in source.steps(self.step):

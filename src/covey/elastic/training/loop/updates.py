@@ -1,16 +1,18 @@
 """Following the optimisers' updates, to tell whether a step has trained and whether it has left gradients pending."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from covey.core.errors import UsageError
 from covey.elastic.training import accelerated
 from covey.elastic.training.saving.gradients import is_savable, named_weights
 from covey.elastic.training.sharding import gradients
 from covey.elastic.training.sharding.dtensors import is_dtensor
+from covey.elastic.training.sharding.rows import KeyedRows, update_watchers
 
 _MOST_PIECES = 1024  # steps of a loop that make up one of an optimiser
 _NUMBERS = itertools.count()
@@ -20,14 +22,22 @@ _Version: TypeAlias = tuple[int, int]
 
 
 class UpdateTracker:
-    """Watches every optimiser in this process. `on_update` gets each that steps, with the step in hand."""
+    """Watches every optimiser and table in this process. `on_update` gets each that steps, with the step in hand.
 
-    def __init__(self, objects: Mapping[str, Any], on_update: Callable[[Any, int | None], None]) -> None:
-        self._on_update = on_update
+    A table is known by its keyed rows, and `tables` has those of the State's.
+    """
+
+    def __init__(
+        self, objects: Mapping[str, Any], tables: Sequence[KeyedRows], on_update: Callable[[Any, int | None], None]
+    ) -> None:
+        self._on_update, self._tables = on_update, tables
+        self._passes: object = None  # the backward passes that the tables had pending, after the latest step
+        self._steps_pending = 0  # in a row, that have left a table with gradients
         self._optimizers = [one for one in objects.values() if isinstance(one, torch.optim.Optimizer)]
         self._step: int | None = None  # that the script is in
         self._trained_in: int | None = None  # the latest step in which an optimiser has stepped
-        self.steps_outside = 0  # of the State's first optimiser, outside loops
+        self.steps_outside = 0  # of the State's first optimiser or, if it has none, of its table that stepped first
+        self._counted: Any = next(iter(self._optimizers), None)
         self._objects = objects
         self._gradient: _Version | None = None  # of one gradient, after the latest step
         self._unreduced: _Version | None = None  # the same, of one that FSDP2 keeps to itself
@@ -39,10 +49,11 @@ class UpdateTracker:
     def watch(self) -> None:
         """Begin to watch, once the objects have been restored."""
         register_optimizer_step_post_hook(self._note_update)
+        update_watchers.append(self._note_update)
 
     def begin_loop(self) -> None:
         """Note the gradients that a loop begins with, which a restart may have loaded."""
-        self._gradient, self._unreduced = self._versions()
+        self._gradient, self._unreduced, self._passes = self._versions()
         self.is_accumulating = self.is_accumulating or bool(self.pending_gradients())
 
     def leave_step(self, step: int) -> None:
@@ -51,22 +62,26 @@ class UpdateTracker:
 
     def end_step(self, step: int, first: int) -> None:
         """Find out whether this step leaves the script accumulating. Its loop began with the step `first`."""
+        self._check_tables_step()
         if self._trained_in == step:
-            self._gradient = self._gradient_version()
+            self._gradient, self._passes = self._gradient_version(), self._pending_passes()
+            self.is_accumulating |= bool(self._passes)
             return
         is_between_updates = self._trained_in is not None and max(first, step - _MOST_PIECES) <= self._trained_in
         has_grown = self.has_grown()
         self._has_accumulated |= has_grown
         self.is_accumulating = is_between_updates or has_grown or self.would_lose_gradients()
-        self._gradient, self._unreduced = self._versions()
+        self._gradient, self._unreduced, self._passes = self._versions()
 
     def has_grown(self) -> bool:
         """Whether there has been a backward pass in the step in hand."""
-        now, before = self._versions(), (self._gradient, self._unreduced)
+        now, before = self._versions(), (self._gradient, self._unreduced, self._passes)
         return any(one not in (None, other) for one, other in zip(now, before, strict=True))
 
     def would_lose_gradients(self) -> bool:
         """Whether the script is accumulating gradients that a snapshot cannot hold."""
+        if self._pending_passes():
+            return True
         if not self.is_accumulating:
             return False
         if accelerated.is_accumulating():
@@ -97,7 +112,7 @@ class UpdateTracker:
         """Whether a step that the script has left counts, which it does not before its optimiser has stepped."""
         if self._has_accumulated:  # then its backward pass is enough
             return self.has_worked_in(step)
-        if is_first and self._optimizers:
+        if is_first and (self._optimizers or self._tables):
             return self.has_stepped_in(step)
         return is_first or self._trained_in != step - 1
 
@@ -107,8 +122,22 @@ class UpdateTracker:
             if _version_of(_first_gradient(optimizer)) not in (None, self._used.get(optimizer)):
                 yield optimizer
 
-    def _versions(self) -> tuple[_Version | None, _Version | None]:
-        return self._gradient_version(), _version_of(gradients.unreduced_gradient(self._fsdp_groups))
+    def _versions(self) -> tuple[_Version | None, _Version | None, object]:
+        unreduced = gradients.unreduced_gradient(self._fsdp_groups)
+        return self._gradient_version(), _version_of(unreduced), self._pending_passes()
+
+    def _pending_passes(self) -> list[int | None] | None:
+        passes = [rows.pending for rows in self._tables]
+        return passes if any(passes) else None
+
+    def _check_tables_step(self) -> None:
+        """Saves wait while a table has gradients, and would do so for ever if it never stepped."""
+        self._steps_pending = self._steps_pending + 1 if self._pending_passes() else 0
+        if self._steps_pending > _MOST_PIECES:
+            raise UsageError(
+                f"a table has had unused gradients for {_MOST_PIECES:,} steps, and nothing can be saved while it does; "
+                "call table.step() after the backward pass, or freeze the table"
+            )
 
     def _gradient_version(self) -> _Version | None:
         for optimizer in self._optimizers:
@@ -118,13 +147,15 @@ class UpdateTracker:
         return None
 
     def _note_update(self, optimizer: Any, *_: object) -> None:
+        if self._counted is None and optimizer in self._tables:
+            self._counted = optimizer
         if self._step is None:
-            self.steps_outside += optimizer in self._optimizers[:1]
+            self.steps_outside += optimizer is self._counted
         else:
             self._trained_in = self._step
         if optimizer in self._optimizers:
             self._used[optimizer] = _version_of(_first_gradient(optimizer))
-        self.is_accumulating, self._unreduced = False, None
+        self.is_accumulating, self._unreduced = bool(self._pending_passes()), None
         self._on_update(optimizer, self._step)
 
 

@@ -3,6 +3,8 @@
 A part is a snapshot of its own, with two values. `tensors` is a list. `index` is JSON that has, for the name of each
 sharded tensor, [its number in that list, its region, its mesh's group, a checksum]. The last two are null unless the
 mesh has only some of the ranks, in which case each group has saved its own copy.
+
+If the state has keyed rows, the part ends with an area for them, which `row_area.py` describes.
 """
 
 import json
@@ -11,10 +13,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from covey.elastic.header import reading
+from covey.elastic.training.resharding.row_area import RowArea, RowLayout
 from covey.elastic.training.sharding import regions
 from covey.elastic.training.sharding.dtensors import LocalShard
 from covey.elastic.training.sharding.regions import Region
-from covey.elastic.training.snapshot import Snapshot, SnapshotPlan
+from covey.elastic.training.snapshot import PartsSummary, Snapshot, SnapshotPlan
+
+_ALIGNMENT = 64
 
 
 class SavedShard(NamedTuple):
@@ -34,8 +39,26 @@ class SavedShard(NamedTuple):
         return shard._replace(region=_region(shard.region))
 
 
-def plan_part(shards: Mapping[str, LocalShard], world: int) -> SnapshotPlan:
-    """Lay out this rank's part. Tied weights are in it once."""
+class PartPlan(NamedTuple):
+    """The layout of a part that is yet to be written."""
+
+    head: SnapshotPlan
+    area: RowArea | None
+
+    @classmethod
+    def of(cls, listed: SnapshotPlan, world: int, layout: RowLayout) -> "PartPlan":
+        """Lay out the shards and the rows that a plan has listed."""
+        area = layout.area_for(listed.rows) if listed.rows else None
+        return cls(plan_part(listed.shards, world, area), area)
+
+    @property
+    def size(self) -> int:
+        """The size of the whole part."""
+        return self.head.size + (self.area.size if self.area else 0)
+
+
+def plan_part(shards: Mapping[str, LocalShard], world: int, area: RowArea | None = None) -> SnapshotPlan:
+    """Lay out this rank's part, up to its area for rows. Tied weights are in it once."""
     tensors: list[Any] = []
     numbers: dict[object, int] = {}
     index = {}
@@ -51,7 +74,11 @@ def plan_part(shards: Mapping[str, LocalShard], world: int) -> SnapshotPlan:
         index[name] = [numbers[memory], share.region, None, None]
         if share.mesh and not share.is_on_all(world):
             index[name][2:] = [share.mesh.group, SnapshotPlan({"": tensor}).checksum()]
-    return SnapshotPlan({"tensors": tensors, "index": json.dumps(index)})
+    values = {"tensors": tensors, "index": json.dumps(index)}
+    if not area:
+        return SnapshotPlan(values)
+    padding = bytes(-sum(tensor.nbytes for tensor in tensors) % _ALIGNMENT)  # the area's start decides the part's
+    return SnapshotPlan(values | {"rows": area.described(), "padding": padding}, parts=PartsSummary([area.size], {}))
 
 
 def read_index(fd: int, start: int, part: int) -> dict[str, SavedShard]:

@@ -8,8 +8,11 @@ import torch
 
 from covey.core.errors import UsageError
 from covey.elastic.training.resharding.reader import ShardReader, Wanted, box_of
+from covey.elastic.training.resharding.row_reader import RowReader
 from covey.elastic.training.sharding import dtensors, optimizers, regions
 from covey.elastic.training.sharding.dtensors import is_dtensor
+from covey.elastic.training.sharding.row_copies import DeferredRows
+from covey.elastic.training.sharding.rows import KeyedRows
 from covey.elastic.training.snapshot import DeferredTensor, at_hand
 
 
@@ -22,8 +25,8 @@ class _MomentsOf(NamedTuple):
 class StatePlacer:
     """Turns saved state dicts, whose tensors are yet to be read, into those that the `objects` can load."""
 
-    def __init__(self, reader: ShardReader, objects: Mapping[str, Any]) -> None:
-        self._reader, self._objects = reader, objects
+    def __init__(self, reader: ShardReader, rows: RowReader, objects: Mapping[str, Any]) -> None:
+        self._reader, self._rows, self._objects = reader, rows, objects
         self._wanted: list[Wanted] = []
         self._is_module = False
 
@@ -41,6 +44,14 @@ class StatePlacer:
         return state
 
     def _place(self, saved: Any, now: Any, key: Any) -> Any:
+        if isinstance(saved, DeferredRows):
+            if not isinstance(now, KeyedRows):
+                raise UsageError(
+                    f"the checkpoint has the rows of a table as {saved.name}, and the script has none there; "
+                    "put that back, or start afresh with another --out"
+                )
+            self._rows.fill(saved, now)
+            return now
         if isinstance(saved, dict):
             mapping = copy.copy(saved)  # which keeps a module's metadata
             for inner, item in saved.items():

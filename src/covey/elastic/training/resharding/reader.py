@@ -56,7 +56,7 @@ class ShardReader:
         takes_any_copy: bool,
     ) -> None:
         self.part_count = len(snapshot.parts)
-        self._held = {**held, _COMMON: (snapshot.fd, 0)}
+        self.held = {**held, _COMMON: (snapshot.fd, 0)}
         self._world, self._takes_any_copy = world if world and world.size > 1 else None, takes_any_copy
         self._rank = world.rank if world else 0
         self._own = self._read_index(self._rank) if self._rank in held else {}
@@ -73,13 +73,23 @@ class ShardReader:
         remote: dict[int, list[_Copy]] = defaultdict(list)  # by the rank that is to read them
         for saved, target in rest:
             for read, view in _copies(saved, target, self._chosen(saved, target, index.get(saved.name, []))):
-                if read.part in self._held:
+                if read.part in self.held:
                     view.copy_(self._read(read))
                 else:
                     holders = self._holders[read.part]
                     remote[holders[self._rank % len(holders)]].append((read, view))
         if self._world:
             self._exchange(self._world, remote)
+
+    def holders(self) -> Mapping[int, Sequence[int]]:
+        """Return the ranks that can read each part. Every rank has to call this."""
+        if not self._holders:
+            for rank, numbers in enumerate(self._gathered(sorted(self.held.keys() - {_COMMON}))):
+                for number in numbers:
+                    self._holders[number].append(rank)
+            if len(self._holders) < self.part_count:
+                raise CoveyError("no node has all the parts of the snapshot that the job goes on from")
+        return self._holders
 
     def _fill_alone(self, saved: DeferredTensor, target: LocalShard) -> bool:
         """Fill a tensor that was saved whole, or that this rank has saved as it is now."""
@@ -109,12 +119,7 @@ class ShardReader:
     def _whole_index(self) -> dict[str, list[SavedShard]]:
         """Every part's shards, by their tensors' names. Each part's index is read by one rank that has it."""
         if self._index is None:
-            for rank, numbers in enumerate(self._gathered(sorted(self._held.keys() - {_COMMON}))):
-                for number in numbers:
-                    self._holders[number].append(rank)
-            if len(self._holders) < self.part_count:
-                raise CoveyError("no node has all the parts of the snapshot that the job goes on from")
-            ours = [part for part, ranks in self._holders.items() if ranks[part % len(ranks)] == self._rank]
+            ours = [part for part, ranks in self.holders().items() if ranks[part % len(ranks)] == self._rank]
             said = self._gathered([item for part in ours for item in self._read_index(part).items()])
             self._index = defaultdict(list)
             for name, fields in sorted(itertools.chain(*said), key=lambda item: item[1][0]):
@@ -139,10 +144,10 @@ class ShardReader:
         return list(map(json.loads, self._world.gathered_once(json.dumps(value).encode())))
 
     def _read_index(self, part: int) -> dict[str, SavedShard]:
-        return read_index(*self._held[part], part)
+        return read_index(*self.held[part], part)
 
     def _read(self, read: BoxRead) -> Any:
-        fd, start = self._held[read.part]
+        fd, start = self.held[read.part]
         elements = torch.empty(regions.reach(read.shape, read.strides), dtype=_dtype(read.dtype), device="cpu")
         read_into(elements, fd, start + read.offset, "a shard")
         return elements.as_strided(read.shape, read.strides)

@@ -17,6 +17,8 @@ from covey.elastic.training.saving import ranks
 from covey.elastic.training.saving.resizing import ResizeRule
 from covey.elastic.training.sharding.dtensors import local_of
 from covey.elastic.training.sharding.optimizers import is_sharded, state_of
+from covey.elastic.training.sharding.row_copies import PlainRows
+from covey.elastic.training.sharding.rows import KeyedRows, rows_in
 from covey.elastic.training.snapshot import SnapshotPlan
 from covey.elastic.training.values import PlainValue
 
@@ -39,6 +41,11 @@ class StateContents:
     def is_sharded(self) -> bool:
         """Whether any of the objects is sharded, as the script has made them."""
         return any(is_sharded(state_of(one)) for one in self.objects.values())
+
+    @cached_property
+    def rows(self) -> list[KeyedRows]:
+        """The keyed rows of the tables that are among the objects, or inside them."""
+        return list(dict.fromkeys(rows_in([state_of(one) for one in self.objects.values()])))
 
     def capture(self, cursor: Any = None, at_loop_end: Any = None) -> "CapturedState":
         """Capture the state as it is now, with a bookmark's cursor and the `small_entries` of an earlier capture."""
@@ -73,18 +80,21 @@ class CapturedState:
         """Return something that changes when the state does, and that is far quicker to get than a checksum."""
         tensors = [tensor for tensor in _tensors_in(self.states) if not tensor.is_inference()]
         versions = [(tensor._version, local_of(tensor)._version) for tensor in tensors]
-        return SnapshotPlan(self.small_entries()).checksum(), versions
+        return SnapshotPlan(self.small_entries()).checksum(), versions, [rows.version for rows in rows_in(self.states)]
 
     def set_aside(self) -> "CapturedState":
         """Make it fit to be saved later, whatever the script does to its objects until then.
 
         Where there is no room for a copy, checksums can at least tell whether it is still as it was.
         """
-        size = sum(tensor.nbytes for tensor in SnapshotPlan(self.states).local_tensors())
+        plan = SnapshotPlan(self.states)
+        size = sum(tensor.nbytes for tensor in plan.local_tensors())
+        size += sum(rows.saved_bytes() for rows in plan.rows.values())
         wanted = size * int(os.environ["LOCAL_WORLD_SIZE"])
         if wanted < _MOST_OF_SPARE_MEMORY * linux.spare_memory():
             with suppress(MemoryError, torch.cuda.OutOfMemoryError):
-                return replace(self, states=copied(self.states))
+                copies = {rows: PlainRows.copy_of(rows) for rows in plan.rows.values()}
+                return replace(self, states=copied(self.states, copies))
         return replace(self, checksums=ranks.checksums_of(self.states, with_shards=True))
 
     def has_changed(self) -> bool:
@@ -100,17 +110,22 @@ def _tensors_in(value: Any) -> list[Any]:
     return [value] if isinstance(value, torch.Tensor) else []
 
 
-def copied(value: Any) -> Any:
-    """Copy a state. `copy.deepcopy` refuses a tensor that has a gradient's history, such as a loss."""
+def copied(value: Any, rows: Mapping[KeyedRows, KeyedRows] | None = None) -> Any:
+    """Copy a state, given the copies of its keyed rows.
+
+    `copy.deepcopy` refuses a tensor that has a gradient's history, such as a loss.
+    """
+    if rows and isinstance(value, KeyedRows):
+        return rows[value]
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
     if isinstance(value, dict):
         mapping = copy.copy(value)
         for key, item in value.items():
-            mapping[key] = copied(item)
+            mapping[key] = copied(item, rows)
         return mapping
     if isinstance(value, list):
-        return list(map(copied, value))
+        return [copied(item, rows) for item in value]
     if isinstance(value, tuple) and not isinstance(value, torch.Size):
-        return tuple(map(copied, value))
+        return tuple(copied(item, rows) for item in value)
     return value.copy() if isinstance(value, np.ndarray | set) else value

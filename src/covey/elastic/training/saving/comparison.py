@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from covey.core.secrets.arguments import Arguments
 from covey.elastic.training.resharding import parts, refusals
+from covey.elastic.training.resharding.parts import PartPlan
+from covey.elastic.training.resharding.row_area import RowLayout
 from covey.elastic.training.saving import ranks
 from covey.elastic.training.saving.capture import CapturedState
 from covey.elastic.training.saving.pace import SaveVote
@@ -36,6 +38,7 @@ class StateComparison:
         self,
         capture: CapturedState,
         world: Collectives | StoreCollectives,
+        layout: RowLayout,
         *,
         saves_common: bool,
         is_sharded: bool,
@@ -46,7 +49,7 @@ class StateComparison:
         self._capture, self.world = capture, world
         self._listed = SnapshotPlan(capture.states) if is_sharded else None
         shards = self._listed.shards if self._listed else {}
-        self._part = parts.plan_part(shards, world.size) if self._listed else None
+        self._part = PartPlan.of(self._listed, world.size, layout) if self._listed else None
         self._ours = _RankSummary(
             saves_common,
             ranks.checksums_of(capture.states) if world.size > 1 else {},
@@ -69,7 +72,7 @@ class StateComparison:
         votes = [summary.vote for summary in self._summaries if summary.vote]
         return SaveVote(*map(max, zip(*votes, strict=True)))
 
-    def plans(self, place: LoopPosition, arguments: Arguments) -> tuple[SnapshotPlan | None, SnapshotPlan | None]:
+    def plans(self, place: LoopPosition, arguments: Arguments) -> tuple[SnapshotPlan | None, PartPlan | None]:
         """Lay out the common part and this rank's own, as far as it saves them. Every rank has to call this."""
         states, summaries = self._capture.states, self._summaries
         differing = ranks.own_parts(states, [one.checksums for one in summaries]) if self._ours.checksums else {}

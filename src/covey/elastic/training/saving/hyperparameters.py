@@ -2,25 +2,61 @@
 
 An optimiser's state dict holds its learning rate, and a scheduler's holds its length. Loaded as they are, they would
 undo `--lr` and `--epochs` without a word. So a snapshot records what the script made them with, and what it makes them
-with now is kept wherever that differs.
+with now is kept wherever that differs. The same goes for the `Hyperparameters` of a table.
 """
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import reduce
+from operator import getitem
+from typing import Any, TypeAlias
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from covey.elastic.training.sharding.optimizers import state_of
+from covey.elastic.training.sharding.rows import Hyperparameters
+
+_TABLES = "covey:tables"  # no keyword can clash with this
+
+_Path: TypeAlias = tuple[Any, ...]  # an object's name, and then the keys that lead to an entry of its state dict
+
 
 def of(objects: Mapping[str, Any]) -> dict[str, Any]:
-    """The hyperparameters of the optimisers and schedulers among the objects, by name."""
+    """The hyperparameters of the optimisers and schedulers among the objects, by name, and those of tables."""
     found = {name: _plain(one.state_dict()) for name, one in objects.items() if isinstance(one, LRScheduler)}
     for name, one in objects.items():
         if isinstance(one, Optimizer):
             found[name] = [_plain({**group, "params": None}) for group in one.param_groups]
-    return found
+    tables = _of_tables(objects)
+    return found | {_TABLES: tables} if tables else found
+
+
+def changed_in_tables(objects: Mapping[str, Any], before: Mapping[str, Any]) -> dict[_Path, dict[str, Any]]:
+    """The hyperparameters that the script now gives its tables, as far as they differ from those `before`."""
+    then = before.get(_TABLES)
+    return {path: _differing(then.get(path, {}), now) for path, now in _of_tables(objects).items()} if then else {}
+
+
+def put_into(name: str, state: Any, changed: Mapping[_Path, dict[str, Any]]) -> None:
+    """Put what `changed_in_tables` has returned into the saved state dict of the object that has this name."""
+    for path, values in changed.items():
+        with suppress(LookupError):  # it is another object's
+            reduce(getitem, path, {name: state}).update(values)
+
+
+def _of_tables(objects: Mapping[str, Any]) -> dict[_Path, dict[str, Any]]:
+    return dict(entry for name, one in objects.items() for entry in _marked(state_of(one), (name,)))
+
+
+def _marked(value: Any, path: _Path) -> Iterator[tuple[_Path, dict[str, Any]]]:
+    if isinstance(value, Hyperparameters):
+        yield path, _plain(value)
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _marked(item, (*path, key))
 
 
 def changed_entries(

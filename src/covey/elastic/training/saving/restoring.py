@@ -14,6 +14,7 @@ from covey.elastic.training.data.order import DataPosition
 from covey.elastic.training.data.source import Bookmark
 from covey.elastic.training.resharding.placing import StatePlacer
 from covey.elastic.training.resharding.reader import ShardReader
+from covey.elastic.training.resharding.row_reader import RowReader
 from covey.elastic.training.saving import gradients, hyperparameters, ranks
 from covey.elastic.training.saving.capture import CURSOR, LOOP_END, StateContents
 from covey.elastic.training.saving.resizing import MISSING, agreed, are_weights_apart
@@ -71,11 +72,13 @@ class Restorer:
         if snapshot.parts or contents.is_sharded:
             in_file = {number: (snapshot.fd, start) for number, (start, _) in enumerate(snapshot.parts)}
             held = in_file if launcher.parts is None else launcher.parts
-            self._placer = StatePlacer(ShardReader(snapshot, held, world, takes_any_copy=self.is_forced), objects)
+            reader = ShardReader(snapshot, held, world, takes_any_copy=self.is_forced)
+            self._placer = StatePlacer(reader, RowReader(reader, world), objects)
         self._check_lost_ranks(may_refuse=is_resumed and not invocation.force)
         self._resized = {name: self._after_resize(name) for name in objects if self._changes_hands(name)}
         before = self.place.get("hyperparameters", {}) if self.is_forced else {}
         self._changed = hyperparameters.changed_entries(objects, before, self._read_settings)
+        self._changed_in_tables = hyperparameters.changed_in_tables(objects, before)
 
     def load(self) -> None:
         """Load every object, with this rank's own values where the ranks' differed."""
@@ -195,6 +198,7 @@ class Restorer:
             state = self._read_own(name, device, defers=bool(self._placer))
         if name in self._changed:
             state = ranks.with_part(state, {"entries": self._changed[name]})
+        hyperparameters.put_into(name, state, self._changed_in_tables)
         names_then = self.place.get("parameters", {}).get(name)
         if names_then and name in self._parameters:
             state = optimizers.renumbered(one, state, names_then, self._parameters[name])

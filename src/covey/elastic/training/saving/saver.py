@@ -9,7 +9,8 @@ from typing import NamedTuple
 from covey.elastic.launcher_connection import LauncherConnection
 from covey.elastic.progress import ProgressField
 from covey.elastic.training.metrics import MetricsBuffer
-from covey.elastic.training.resharding import parts
+from covey.elastic.training.resharding.parts import PartPlan
+from covey.elastic.training.resharding.row_area import RowLayout
 from covey.elastic.training.saving import pace
 from covey.elastic.training.saving.buffers import BufferClient
 from covey.elastic.training.saving.capture import CapturedState
@@ -45,9 +46,10 @@ class Saver:
     ) -> None:
         self._launcher, self._world, self._every = launcher, world, every
         self._capture, self._place = capture, place
-        self._buffers = BufferClient(launcher.buffer_channel)
         self._saves_common = os.environ["LOCAL_RANK"] == "0"
         self._has_peers = os.environ["GROUP_WORLD_SIZE"] != "1"
+        self._buffers = BufferClient(launcher.buffer_channel, lists_changes=self._has_peers)
+        self._layout = RowLayout()
         self._is_sharded = self._is_prepared = False
         self.metrics = MetricsBuffer(launcher.channel, world)
         self._cost = 0.0
@@ -113,13 +115,13 @@ class Saver:
 
     def _prepare(self) -> None:
         """Ask for a buffer for the first save, if this rank has anything to save."""
-        self._is_prepared, capture, size = True, self._capture(), 0
+        self._is_prepared, capture = True, self._capture()
+        common = part = None
         if self._saves_common:
-            size += SnapshotPlan(capture.states | {GENERATORS: [capture.generators] * self._world.size}).size
+            common = SnapshotPlan(capture.states | {GENERATORS: [capture.generators] * self._world.size})
         if self._is_sharded or is_sharded(capture.states):
-            size += parts.plan_part(SnapshotPlan(capture.states).shards, self._world.size).size
-        if size:
-            self._buffers.prepare(size)
+            part = PartPlan.of(SnapshotPlan(capture.states), self._world.size, self._layout)
+        self._buffers.prepare(common, part)
 
     def _compare(
         self, capture: CapturedState, world: Collectives | StoreCollectives, vote: SaveVote | None = None
@@ -128,6 +130,7 @@ class Saver:
         return StateComparison(
             capture,
             world,
+            self._layout,
             saves_common=self._saves_common,
             is_sharded=self._is_sharded,
             has_metrics=self.metrics.has_unpooled,
@@ -140,15 +143,15 @@ class Saver:
         if comparison.has_metrics:
             self.metrics.pool(world)
         common, part = comparison.plans(place, self._launcher.invocation.arguments)
-        size = self._buffers.take(common, part)
+        self._buffers.take(common, part)
         if part and self._has_peers:
             # The buffers still hold the save before last. A node lends them only once it has a copy of its neighbour's
             # last parts, so when all ranks have theirs, that save is no longer needed.
             world.greatest([0])
         self._buffers.save(common, part, place["step"], urgent=is_last or is_urgent or any(self._every))
         self._is_prepared = not is_last
-        if size and not is_last:
-            self._buffers.prepare(size)
+        if not is_last:
+            self._buffers.prepare(common, part)
         self._saved_at = time.monotonic()
         self._cost = self._saved_at - began + comparison.own_seconds
         self._voted_at += self._saved_at - began

@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from covey.elastic.training.sharding.dtensors import is_dtensor
+from covey.elastic.training.sharding.rows import KeyedRows
 
 
 class ScatteredDict(dict[Any, Any]):
@@ -24,7 +25,9 @@ def is_sharded(value: Any) -> bool:
     """Whether a state dict holds anything of which a rank has only a part."""
     if isinstance(value, dict):
         return isinstance(value, ScatteredDict) or any(map(is_sharded, value.values()))
-    return any(map(is_sharded, value)) if isinstance(value, list | tuple) else is_dtensor(value)
+    if isinstance(value, list | tuple):
+        return any(map(is_sharded, value))
+    return is_dtensor(value) or isinstance(value, KeyedRows)
 
 
 def parameters_of(optimizer: Any) -> list[Any]:

@@ -74,6 +74,7 @@ class KeyedRows(ABC):
         self.pending: int | None = None  # the number of the latest backward pass, while its gradients are unused
         self._backward_passes = 0
         self._is_changed = np.zeros(0, bool)
+        self._length_taken = 0
 
     @abstractmethod
     def clear(self) -> None:
@@ -103,6 +104,8 @@ class KeyedRows(ABC):
         """Return the slots marked since the last call, in order, or None if they are many. Only a State calls this."""
         self._make_room()
         flags = self._is_changed[: self.length]
+        flags[self._length_taken :] = True  # no save has had these, even if they are free
+        self._length_taken = self.length
         if np.count_nonzero(flags) > self.length // 4:
             flags[:] = False
             return None
@@ -141,11 +144,15 @@ class KeyedRows(ABC):
             self.schema.check_same(self.schema._replace(columns=columns), name)
             pieces = self._cut(whole, len(whole[IDS]))
         self.clear()
-        self.version += 1
         for piece in pieces:
             is_ours = self.owners(np.ascontiguousarray(piece[IDS]), world) == rank
             if is_ours.any():
                 self.add({key: column[is_ours] for key, column in piece.items()})
+        self.mark(slice(0, self.length))
+
+    def saved_bytes(self) -> int:
+        """Return the size of all this rank's rows in a save."""
+        return self.length * self.schema.record().itemsize
 
     def pieces(self) -> Iterator[Block]:
         """Yield this rank's rows but for the freed, a few megabytes at a time."""

@@ -12,7 +12,7 @@ from covey.core.errors import CoveyError
 from covey.elastic.training.resharding.reader import ShardReader
 from covey.elastic.training.resharding.row_area import chosen, read_records
 from covey.elastic.training.sharding.row_copies import DeferredRows
-from covey.elastic.training.sharding.rows import IDS, KeyedRows
+from covey.elastic.training.sharding.rows import KeyedRows
 from covey.elastic.training.world import Collectives
 
 
@@ -51,7 +51,7 @@ class RowReader:
             if not world.greatest([piece is not None])[0]:
                 return
             records = np.empty(0, record) if piece is None else piece
-            owners = rows.owners(np.ascontiguousarray(records[IDS]), world.size)
+            owners = rows.owners_of({name: records[name] for name in rows.schema.columns}, world.size)
             sizes = np.bincount(owners, minlength=world.size) * record.itemsize
             in_order = chosen(records, np.argsort(owners, kind="stable"))
             yield world.exchanged(torch.from_numpy(in_order.view(np.uint8)), sizes.tolist()).numpy().view(record)
@@ -68,20 +68,22 @@ def readers_of(holders: Mapping[int, Sequence[int]]) -> dict[int, int]:
 
 
 def whole_columns(saved: DeferredRows, fd: int, starts: Sequence[int]) -> dict[str, Any]:
-    """Return all the rows in a checkpoint, whose parts have these starts, as a tensor for each column, by rising id."""
+    """Return all the rows in a checkpoint, whose parts have these starts, as a tensor for each column, by rising key."""
 
     def pieces() -> Iterator[NDArray[Any]]:
         return itertools.chain.from_iterable(read_records(fd, start, saved) for start in starts)
 
-    ids = np.concatenate([np.empty(0, np.int64), *(records[IDS].copy() for records in pieces())])
-    places = np.empty(len(ids), np.intp)
-    places[np.argsort(ids)] = np.arange(len(ids))
-    columns = {name: np.empty((len(ids), *one.shape), one.dtype) for name, one in saved.schema.columns.items()}
+    key = saved.schema.key
+    keys = [[records[name].copy() for name in reversed(key)] for records in pieces()]
+    order = np.lexsort([np.concatenate(column) for column in zip(*keys, strict=True)]) if keys else np.empty(0, np.intp)
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    columns = {name: np.empty((len(order), *one.shape), one.dtype) for name, one in saved.schema.columns.items()}
     done = 0
     for records in pieces():
         for name, column in columns.items():
             column[places[done : done + len(records)]] = records[name]
         done += len(records)
-    if (columns[IDS][1:] == columns[IDS][:-1]).any():
-        raise CoveyError(f"the checkpoint is damaged: {saved.name} has two rows with one id")
+    if np.all([columns[name][1:] == columns[name][:-1] for name in key], axis=0).any():
+        raise CoveyError(f"the checkpoint is damaged: {saved.name} has two rows with one key")
     return {name: torch.from_numpy(column) for name, column in columns.items()}

@@ -54,23 +54,25 @@ class DeferredRows:
     def to_json(self) -> list[Any]:
         """Describe them for a snapshot's tree."""
         columns = [[name, *column] for name, column in self.schema.columns.items()]
-        return [self.name, columns, self.schema.freed, dict(self.schema.terms)]
+        return [self.name, columns, self.schema.freed, dict(self.schema.terms), self.schema.key]
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> Self:
-        """Read what `to_json` has returned. Raises `ValueError` or `TypeError` if it is something else."""
-        name, listed, freed, terms = fields
+        """Read what `to_json` has returned. Anything else raises one of the errors that `reading` reports."""
+        name, listed, freed, terms, key_columns = fields
         columns = {key: RowColumn(dtype, tuple(shape)) for key, dtype, shape in listed}
         if not (isinstance(name, str) and isinstance(terms, dict) and columns.get(IDS) == RowColumn("int64")):
             raise ValueError("some rows have no name or no ids")
         if not all(key and isinstance(key, str) and _is_possible(column) for key, column in columns.items()):
             raise ValueError(f"{name} has an impossible column")
+        if IDS not in key_columns or any(columns[key].shape for key in key_columns):
+            raise ValueError(f"{name} has an impossible key")
         if freed is not None:
             key, value = freed
             if columns[key].shape or not isinstance(value, int):
                 raise ValueError(f"{name} has an impossible mark for freed rows")
             freed = (key, value)
-        return cls(name, RowSchema(columns, freed, terms))
+        return cls(name, RowSchema(columns, freed, terms, tuple(key_columns)))
 
 
 def _is_possible(column: RowColumn) -> bool:

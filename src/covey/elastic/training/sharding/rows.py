@@ -41,6 +41,7 @@ class RowSchema(NamedTuple):
     columns: Mapping[str, RowColumn]
     freed: tuple[str, int] | None  # a column of scalars, and the value that a freed row has there
     terms: Mapping[str, Any]  # the arguments that decide the columns, as {"dim": 16}, by which a refusal explains
+    key: tuple[str, ...] = (IDS,)  # the columns of scalars that tell rows apart, such as a feature's number and an id
 
     def record(self) -> np.dtype[Any]:
         """Return the type of one whole row, as it is saved."""
@@ -94,6 +95,10 @@ class KeyedRows(ABC):
         mixed *= np.uint64(0xD6E8FEB86659FD93)
         return ((mixed >> np.uint64(32)) * np.uint64(world) >> np.uint64(32)).view(np.int64)
 
+    def owners_of(self, piece: Block, world: int) -> NDArray[np.int64]:
+        """Return the rank that has each of these rows. Rows whose key is more than an id may choose by all of it."""
+        return self.owners(np.ascontiguousarray(piece[IDS]), world)
+
     def mark(self, slots: NDArray[np.integer[Any]] | slice) -> None:
         """Note that these rows have been made, changed or freed. `length` has to cover them already."""
         self._make_room()
@@ -145,7 +150,7 @@ class KeyedRows(ABC):
             pieces = self._cut(whole, len(whole[IDS]))
         self.clear()
         for piece in pieces:
-            is_ours = self.owners(np.ascontiguousarray(piece[IDS]), world) == rank
+            is_ours = self.owners_of(piece, world) == rank
             if is_ours.any():
                 self.add({key: column[is_ours] for key, column in piece.items()})
         self.mark(slice(0, self.length))

@@ -68,7 +68,7 @@ def readers_of(holders: Mapping[int, Sequence[int]]) -> dict[int, int]:
 
 
 def whole_columns(saved: DeferredRows, fd: int, starts: Sequence[int]) -> dict[str, Any]:
-    """Return all the rows in a checkpoint, whose parts have these starts, as a tensor for each column, by rising key."""
+    """Return the rows of a checkpoint whose parts have these starts: a tensor for each column, by rising key."""
 
     def pieces() -> Iterator[NDArray[Any]]:
         return itertools.chain.from_iterable(read_records(fd, start, saved) for start in starts)

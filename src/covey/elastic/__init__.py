@@ -5,21 +5,28 @@ for batch in state.batches(dataset, batch_size=256, epochs=3):
     ...
 
 `training/` runs inside the workers, and `launcher/` runs around them. `messages/` has all that they say to each other.
-`integrations/` ties other people's trainers to `training/`.
+`integrations/` ties other people's trainers to `training/`. `embedding/` has the table that grows.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from covey.elastic.embedding.table import GrowingEmbedding
     from covey.elastic.integrations.attaching import attach
     from covey.elastic.loading import load
     from covey.elastic.training.shards import shards
     from covey.elastic.training.state import State
 
-__all__ = ["State", "attach", "load", "shards"]
+__all__ = ["GrowingEmbedding", "State", "attach", "load", "shards"]
 
-_HOMES = {"attach": "integrations.attaching", "State": "training.state", "load": "loading", "shards": "training.shards"}
+_HOMES = {
+    "GrowingEmbedding": "embedding.table",
+    "attach": "integrations.attaching",
+    "State": "training.state",
+    "load": "loading",
+    "shards": "training.shards",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,19 +1,15 @@
 """Copying into a buffer only those keyed rows that have changed since it was last filled."""
 
-import itertools
 import weakref
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.elastic.training.resharding.row_area import RecordRun, RowArea, used_runs
+from covey.elastic.training.resharding.row_area import RowArea, used_runs
 from covey.elastic.training.sharding.rows import KeyedRows
 
 _BATCH_BYTES = 1 << 18  # of records, which stay in the cache while their columns are put together
-
-_Slots: TypeAlias = NDArray[np.intp] | None  # None stands for all
 
 
 class BufferMark(NamedTuple):
@@ -26,7 +22,11 @@ class BufferMark(NamedTuple):
 class _PastSave(NamedTuple):
     mark: BufferMark
     rows: dict[str, weakref.ref[KeyedRows]]
-    changes: dict[str, _Slots]  # since the save before it
+
+
+class _ChangedRows(NamedTuple):
+    slots: NDArray[np.intp]
+    records: NDArray[Any]
 
 
 class WrittenRecords(NamedTuple):
@@ -37,48 +37,47 @@ class WrittenRecords(NamedTuple):
 
 
 class RowWriter:
-    """Writes one rank's areas. The buffers alternate, so each gets the changes of two saves."""
+    """Writes one rank's areas.
+
+    The buffers alternate, so each gets the changes of two saves. Those of the save before have been kept as records,
+    since gathering rows from all over a table takes most of the time.
+    """
 
     def __init__(self) -> None:
-        self._past: list[_PastSave] = []
+        self._before_last: _PastSave | None = None
+        self._last: _PastSave | None = None
+        self._last_changes: dict[str, _ChangedRows | None] = {}
 
     def write(self, area: RowArea, buffer: memoryview, found: bytes, mark: BufferMark) -> list[WrittenRecords] | None:
         """Bring the area in a buffer up to date, which had the stamp `found`. Return what has changed, if not all."""
-        past, self._past = self._past, []  # in case this is interrupted
-        changes = {name: rows.take_changes() for name, rows in area.rows.items()}
-        now = _PastSave(mark, {name: weakref.ref(rows) for name, rows in area.rows.items()}, changes)
-        since = list(itertools.dropwhile(lambda save: save.mark != (found, mark.start), past))
-        memory, written = np.frombuffer(buffer, np.uint8, area.size, mark.start), []
+        held, last, last_changes = self._before_last, self._last, self._last_changes
+        self._before_last = self._last = None  # in case this is interrupted
+        now = _PastSave(mark, {name: weakref.ref(rows) for name, rows in area.rows.items()})
+        since = [held, last] if held and last and held.mark == (found, mark.start) else []
+        memory, written, changes = np.frombuffer(buffer, np.uint8, area.size, mark.start), [], {}
         for name, rows in area.rows.items():
+            slots = rows.take_changes()
+            latest = changes[name] = None if slots is None else _ChangedRows(slots, _gathered(rows, slots))
             is_known = since and all(save.rows.get(name) == now.rows[name] for save in since)
-            slots = _union([save.changes[name] for save in [*since[1:], now]], rows.length) if is_known else None
+            earlier, record = last_changes[name] if is_known else None, rows.schema.record()
             for first, run in used_runs(area.runs[name], rows.length):
-                written.append(_write_run(rows, slots, first, run, memory))
-        self._past = [*past[-1:], now]
+                records = memory[run.offset : run.offset + run.records * record.itemsize].view(record)
+                if earlier and latest:
+                    places = np.concatenate([_put(one, first, records) for one in (earlier, latest)])
+                    written.append(WrittenRecords(run.offset + places * record.itemsize, record.itemsize))
+                else:
+                    _copy_all(rows, first, records)
+                    written.append(WrittenRecords(np.array([run.offset]), records.nbytes))
+        self._before_last, self._last, self._last_changes = last, now, changes
         return written if since else None
 
 
-def _union(changes: Sequence[_Slots], length: int) -> _Slots:
-    known = [slots for slots in changes if slots is not None]
-    if len(known) < len(changes):
-        return None
-    slots = np.concatenate(known)
-    slots.sort(kind="stable")  # which merges what is in order already
-    is_wanted = slots < length
-    is_wanted[1:] &= slots[1:] != slots[:-1]
-    return slots[is_wanted]
-
-
-def _write_run(rows: KeyedRows, slots: _Slots, first: int, run: RecordRun, memory: NDArray[np.uint8]) -> WrittenRecords:
-    """Write those of the slots that lie in a run, which begins with the slot `first`."""
-    record = rows.schema.record()
-    records = memory[run.offset : run.offset + run.records * record.itemsize].view(record)
-    if slots is None:
-        _copy_all(rows, first, records)
-        return WrittenRecords(np.array([run.offset]), records.nbytes)
-    inside = slots[slice(*slots.searchsorted([first, first + run.records]))]
-    _copy_some(rows, inside, first, records)
-    return WrittenRecords(run.offset + (inside - first) * record.itemsize, record.itemsize)
+def _put(changed: _ChangedRows, first: int, records: NDArray[Any]) -> NDArray[np.intp]:
+    """Write the rows that belong among these records, which begin with the slot `first`. Return their places there."""
+    inside = slice(*changed.slots.searchsorted([first, first + len(records)]))
+    places, whole = changed.slots[inside] - first, f"V{records.itemsize}"
+    records.view(whole).put(places, changed.records.view(whole)[inside])
+    return places
 
 
 def _copy_all(rows: KeyedRows, first: int, records: NDArray[Any]) -> None:
@@ -92,23 +91,20 @@ def _copy_all(rows: KeyedRows, first: int, records: NDArray[Any]) -> None:
         done += count
 
 
-def _copy_some(rows: KeyedRows, slots: NDArray[np.intp], first: int, records: NDArray[Any]) -> None:
-    """Put some records together at a time, so that each costs one write to memory that no cache has."""
-    if not len(slots):
-        return
-    batch = np.empty(min(max(_BATCH_BYTES // records.itemsize, 1), len(slots)), records.dtype)
-    fields = {name: _whole_rows(batch[name]) for name in rows.schema.columns}
-    whole = np.dtype(f"V{records.itemsize}")
-    numbers = range(slots[0] // rows.block_rows, slots[-1] // rows.block_rows + 1)
-    ends = slots.searchsorted((np.array(numbers) + 1) * rows.block_rows).tolist()
-    for number, (start, end) in zip(numbers, itertools.pairwise([0, *ends]), strict=True):
-        for done in range(start, end, len(batch)):
-            some = slots[done : min(done + len(batch), end)]
-            inside = some - number * rows.block_rows
-            for name, field in fields.items():
-                column = _whole_rows(rows.blocks[number][name])
-                field[: len(some)] = column.take(inside, 0) if column.flags.c_contiguous else column[inside]
-            records.view(whole)[some - first] = batch.view(whole)[: len(some)]
+def _gathered(rows: KeyedRows, slots: NDArray[np.intp]) -> NDArray[Any]:
+    """Return the records of some slots, which are in order."""
+    records = np.empty(len(slots), rows.schema.record())
+    most, done = max(_BATCH_BYTES // records.itemsize, 1), 0
+    fields = {name: _whole_rows(records[name]) for name in rows.schema.columns}
+    while done < len(slots):
+        number = slots[done] // rows.block_rows
+        inside = slots[done : done + most] - number * rows.block_rows
+        inside = inside[: inside.searchsorted(rows.block_rows)]
+        for name, field in fields.items():
+            column = _whole_rows(rows.blocks[number][name])
+            field[done : done + len(inside)] = column.take(inside, 0) if column.flags.c_contiguous else column[inside]
+        done += len(inside)
+    return records
 
 
 def _whole_rows(column: NDArray[Any]) -> NDArray[Any]:

@@ -11,6 +11,7 @@ wherever its state dict goes: under its own name, in a model, or in an object of
 """
 
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,6 +22,7 @@ from covey.core.errors import UsageError
 
 IDS = "ids"  # the column that all rows have, of int64
 PIECE_BYTES = 4 << 20
+_MANY = 8  # once more than one row in so many has changed, it is quicker to save all
 
 Block: TypeAlias = Mapping[str, NDArray[Any]]  # some rows, as one array for each column
 
@@ -74,7 +76,8 @@ class KeyedRows(ABC):
         self.version = 0  # grows whenever rows change
         self.pending: int | None = None  # the number of the latest backward pass, while its gradients are unused
         self._backward_passes = 0
-        self._is_changed = np.zeros(0, bool)
+        self._changes: array[int] | None = None  # the marked slots. None if they are many, as before the first save
+        self._is_changed = np.zeros(0, bool)  # whether each slot is among those
         self._length_taken = 0
 
     @abstractmethod
@@ -101,22 +104,30 @@ class KeyedRows(ABC):
 
     def mark(self, slots: NDArray[np.integer[Any]] | slice) -> None:
         """Note that these rows have been made, changed or freed. `length` has to cover them already."""
-        self._make_room()
-        self._is_changed[slots] = True
         self.version += 1
+        if self._changes is None:
+            return
+        self._make_room()
+        marked = np.arange(*slots.indices(self.length)) if isinstance(slots, slice) else slots
+        fresh = marked[~self._is_changed.take(marked)]
+        self._is_changed[fresh] = True
+        self._changes.frombytes(fresh.astype(np.int64, copy=False).tobytes())
+        if len(self._changes) > self.length // _MANY:
+            self._changes = None
 
     def take_changes(self) -> NDArray[np.intp] | None:
         """Return the slots marked since the last call, in order, or None if they are many. Only a State calls this."""
-        self._make_room()
-        flags = self._is_changed[: self.length]
-        flags[self._length_taken :] = True  # no save has had these, even if they are free
-        self._length_taken = self.length
-        if np.count_nonzero(flags) > self.length // 4:
-            flags[:] = False
+        if self._length_taken < self.length:  # no save has had these, even if they are free
+            version = self.version
+            self.mark(slice(self._length_taken, self.length))
+            self.version = version
+        changes, self._changes, self._length_taken = self._changes, array("q"), self.length
+        if changes is None:
+            self._is_changed = np.zeros(0, bool)
             return None
-        slots = np.flatnonzero(flags)
-        flags[slots] = False
-        return slots
+        slots = np.sort(np.frombuffer(changes, np.int64))
+        self._is_changed[slots] = False
+        return slots[: slots.searchsorted(self.length)]
 
     def note_backward(self) -> None:
         """Note that the table has got gradients. No snapshot holds those, so saves wait until they are gone."""

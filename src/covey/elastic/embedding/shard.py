@@ -142,4 +142,5 @@ def _schema(settings: TableSettings) -> RowSchema:
         "features": settings.features and list(settings.features),
         "evict_after": settings.evict_after and "a number",
     }
-    return RowSchema(columns, (LAST_SEEN, -1) if settings.evict_after else None, terms)
+    key = (FEATURES, IDS) if settings.features else (IDS,)
+    return RowSchema(columns, (LAST_SEEN, -1) if settings.evict_after else None, terms, key)

@@ -34,7 +34,6 @@ class RowStore(KeyedRows):
         self._free_count = self._paid_rows = 0
         self.layout = 0  # grows whenever a key gets or loses a slot
         self.is_shared = False  # other ranks have had the rest of the rows
-        self.is_whole = False  # it has all rows, however many ranks there are
 
     def _reserve(self, schema: RowSchema) -> int:
         """Take addresses for as many rows as could ever fit, or for fewer where addresses are limited."""

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from covey.core.errors import CoveyError
 from covey.elastic.header import reading
-from covey.elastic.training.sharding.row_copies import DeferredRows
+from covey.elastic.training.sharding.row_copies import DeferredRows, PlainRows
 from covey.elastic.training.sharding.rows import PIECE_BYTES, KeyedRows
 from covey.elastic.training.snapshot import Snapshot, read_bytes_into
 
@@ -45,14 +45,17 @@ class RowArea(NamedTuple):
 
 
 class RowLayout:
-    """Gives each of a rank's rows a place in the area, which it then has in every save."""
+    """Gives each of a rank's rows a place in the area, which it then has in every save. Rank 0 saves whole tables."""
 
-    def __init__(self) -> None:
+    def __init__(self, rank: int = 0) -> None:
+        self._rank = rank
         self._runs: dict[tuple[str, int], list[RecordRun]] = {}  # by the name of a set, and the size of its records
         self._size = 0
 
     def area_for(self, sets: Mapping[str, KeyedRows]) -> RowArea:
         """Make room for these rows as they are now."""
+        if self._rank:
+            sets = {name: PlainRows(rows.schema, 1) if rows.is_whole else rows for name, rows in sets.items()}
         return RowArea(sets, {name: list(self._fitted(name, rows)) for name, rows in sets.items()}, self._size)
 
     def _fitted(self, name: str, rows: KeyedRows) -> list[RecordRun]:

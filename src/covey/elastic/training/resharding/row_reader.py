@@ -51,6 +51,9 @@ class RowReader:
             if not world.greatest([piece is not None])[0]:
                 return
             records = np.empty(0, record) if piece is None else piece
+            if rows.is_whole:
+                yield from (np.frombuffer(data, record) for data in world.gathered_once(records.tobytes()))
+                continue
             owners = rows.owners_of({name: records[name] for name in rows.schema.columns}, world.size)
             sizes = np.bincount(owners, minlength=world.size) * record.itemsize
             in_order = chosen(records, np.argsort(owners, kind="stable"))

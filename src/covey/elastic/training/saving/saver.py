@@ -49,7 +49,7 @@ class Saver:
         self._saves_common = os.environ["LOCAL_RANK"] == "0"
         self._has_peers = os.environ["GROUP_WORLD_SIZE"] != "1"
         self._buffers = BufferClient(launcher.buffer_channel, lists_changes=self._has_peers)
-        self._layout = RowLayout()
+        self._layout = RowLayout(world.rank)
         self._is_sharded = self._is_prepared = False
         self.metrics = MetricsBuffer(launcher.channel, world)
         self._cost = 0.0

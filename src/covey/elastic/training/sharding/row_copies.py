@@ -20,6 +20,7 @@ class PlainRows(KeyedRows):
     def copy_of(cls, rows: KeyedRows) -> Self:
         """Copy the rows that are in use."""
         copy = cls(rows.schema, min(max(rows.length, 1), _BLOCK_ROWS))
+        copy.is_whole = rows.is_whole
         for piece in rows.pieces():
             copy.add(piece)
         return copy

@@ -73,6 +73,7 @@ class KeyedRows(ABC):
         self.schema, self.block_rows = schema, block_rows
         self.blocks: list[dict[str, NDArray[Any]]] = []  # the last may be short, if it has all rows below `length`
         self.length = 0  # the slots below this are in use, or freed
+        self.is_whole = False  # it has all rows, however many ranks there are, and so has each other rank
         self.version = 0  # grows whenever rows change
         self.pending: int | None = None  # the number of the latest backward pass, while its gradients are unused
         self._backward_passes = 0

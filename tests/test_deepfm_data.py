@@ -1,5 +1,6 @@
 import gzip
 import importlib
+import itertools
 import re
 import subprocess
 import sys
@@ -35,16 +36,18 @@ def example(monkeypatch):
 def load(example, tmp_path_factory):
     """Write files into a new folder, and read the folder or one of them. Return the columns as lists."""
 
-    def load(files, name="", **options):
+    def load(files, name=""):
         folder = tmp_path_factory.mktemp("data")
         for file, content in files.items():
             (folder / file).write_bytes(content.encode() if isinstance(content, str) else content)
-        data = example("clicks").load([folder / name], **options)
-        fields = zip(data.vocabularies.items(), data.features.T, strict=True)
-        columns = {field: values[positions].tolist() for (field, values), positions in fields}
-        return {"label": data.labels.tolist(), **columns, "notes": data.notes}
+        return columns_of(example("clicks").ClickFiles([folder / name]))
 
     return load
+
+
+def columns_of(files):
+    rows = np.concatenate([block for block, _ in files.blocks()])
+    return {**dict(zip(["label", *files.fields], rows.T.tolist(), strict=True)), "notes": files.notes}
 
 
 def criteo(rows):
@@ -103,8 +106,8 @@ def test_genres_come_from_beside_the_ratings(load, name):
     movies = 'movieId,title,genres\n4,"Up, Again (1999)",Drama\n30,Été (2001),Drama|War\n'
     found = load({"ratings.csv": RATINGS, "movies.csv": movies}, name)
     drama, war = found["genre1"][0], found["genre2"][0]
-    assert len({0, drama, war}) == 3
-    assert (found["genre1"], found["genre2"]) == ([drama, drama, drama, 0], [war, 0, war, 0])
+    assert len({-1, drama, war}) == 3
+    assert (found["genre1"], found["genre2"]) == ([drama, drama, drama, -1], [war, -1, war, -1])
     old = "4::Up: Again (1999)::Drama\n30::Été (2001)::Drama|War\n".encode("latin-1")
     assert load({"ratings.csv": RATINGS, "movies.dat": old}, name) == found
 
@@ -114,19 +117,43 @@ def test_criteos_cells(load):
     text = "".join("\t".join(["1", *[count] * 13, *[word] * 26]) + "\n" for count, word in cells)
     found = load({"day_0": text})
     assert found["I13"] == [-4, -1, 0, 2, 49, 49]
-    assert found["C26"] == [0, 4351, 4351, 0, 8628, 8628]  # The same in every process, unlike `hash`.
-    assert set(load({"day_0": criteo(100)}, buckets=1)["C9"]) == {0, 1}
+    assert found["C26"] == [-1, 0xAB12CD, 0xAB12CD, -1, 0x68FD1E64, 0x68FD1E64]
 
 
-def test_a_folder_of_shards_is_read_in_order_up_to_a_limit(load, example, monkeypatch):
+def test_ids_keep_all_their_bits(load):
+    users = [2**63 - 1, 2**63 - 2, -(2**63), 0]
+    assert load({"file": "".join(f"{user},7.0,4,900\n" for user in users)})["user"] == users
+
+
+def test_the_stream_gives_each_row_once_and_goes_on_from_any_position(example, tmp_path, monkeypatch):
+    rows = [f"{number},1,{number % 2 * 5},900\n" + "\n" * (number % 9 == 0) for number in range(120)]
+    (tmp_path / "a.csv").write_text(RATINGS.removesuffix(ROWS) + "".join(rows[:50]))
+    (tmp_path / "b.gz").write_bytes(gzip.compress("".join(rows[50:]).encode()))
+    monkeypatch.setattr(example("delimited"), "BLOCK_ROWS", 7)
+    monkeypatch.setattr(example("stream"), "WINDOW_CELLS", 50)
+    monkeypatch.setattr(example("stream"), "TESTED_ROWS", 100)
+    stream = example("stream").ClickStream(example("clicks").ClickFiles([tmp_path]), seed=0)
+    held_out, first = [user for ids, _ in stream.held_out() for user in ids[:, 0].tolist()], [row[1] for row in stream]
+    assert sorted(held_out + first) == list(range(120))
+    assert 10 < len(held_out) < 30
+    assert max(held_out) < 100
+    for count in range(len(first) + 1):
+        before, after = iter(stream), iter(stream)
+        given = list(itertools.islice(before, count))
+        after.load_state_dict(before.state_dict())
+        assert [row[1] for row in [*given, *after]] == first
+    stream.set_epoch(1)
+    second = [row[1] for row in stream]
+    assert second != first
+    assert sorted(second) == sorted(first)
+
+
+def test_a_folder_of_shards_is_read_in_order(load, example, monkeypatch):
     rows = criteo(30).splitlines(keepends=True)
-    whole, start = load({"all": "".join(rows)}), load({"all": "".join(rows[:12])})
+    whole = load({"all": "".join(rows)})
     monkeypatch.setattr(example("delimited"), "BLOCK_ROWS", 7)
     shards = {"day_1.gz": gzip.compress("".join(rows[10:]).encode()), "day_0": "".join(rows[:10]), "_SUCCESS": ""}
-    assert load(shards, max_rows=30) == whole
-    assert load(shards, max_rows=12) == start | {
-        "notes": ["only the first 12 rows are used; raise --max-rows for more"]
-    }
+    assert load(shards) == whole
     [note] = load(shards | {"test.txt": "".join(row[2:] for row in rows)})["notes"]
     assert "test.txt was left out" in note
 
@@ -144,6 +171,8 @@ def test_a_folder_of_shards_is_read_in_order_up_to_a_limit(load, example, monkey
         (RATINGS.replace("3.5", ""), "line 3: rating is ''"),
         (RATINGS.replace("3.5", "3,5"), "line 3: expected 4 cells, found 5"),
         (RATINGS.replace("500", "1.000"), "line 5: movieId is '1.000', expected a whole number"),
+        (RATINGS.replace("500", "1.23457E+15"), "line 5: movieId .* with all its digits"),
+        (RATINGS.replace("500", str(2**63)), "line 5: movieId .* up to 64 bits"),
         (criteo(2) + "1\t5\n", "line 3: expected 40 cells, found 2"),
         (criteo(2) + "2" + "\t" * 39, "line 3: label is '2', expected 0 or 1"),
         (criteo(2) + "1\t0.25" + "\t" * 38, "line 3: I1 is '0.25', expected a whole number"),
@@ -180,11 +209,11 @@ def test_the_script_refuses_in_one_line(tmp_path):
 def test_the_real_movielens_reads_as_in_pandas(example):
     import pandas
 
-    data, frame = example("clicks").load([movielens()]), pandas.read_csv(movielens() / "ratings.csv")
-    assert list(data.vocabularies) == ["user", "movie", "genre1", "genre2", "genre3"]
-    assert np.array_equal(data.labels, frame.rating >= 4)
-    assert np.array_equal(data.vocabularies["user"][data.features[:, 0]], frame.userId)
-    assert np.array_equal(data.vocabularies["movie"][data.features[:, 1]], frame.movieId)
+    data, frame = columns_of(example("clicks").ClickFiles([movielens()])), pandas.read_csv(movielens() / "ratings.csv")
+    assert list(data) == ["label", "user", "movie", "genre1", "genre2", "genre3", "notes"]
+    assert np.array_equal(data["label"], frame.rating >= 4)
+    assert np.array_equal(data["user"], frame.userId)
+    assert np.array_equal(data["movie"], frame.movieId)
 
 
 @pytest.mark.parametrize("levels", [1, 3, 10**9])
@@ -203,5 +232,6 @@ def test_training_finds_a_signal_planted_in_criteos_format(covey):
     script = [EXAMPLE / "train.py", data, "--epochs", 4, "--batch-size", 256]
     stdout = covey("launch", "--nproc-per-node", 2, "--out", "out", *script).stdout
     assert float(re.search(r"test AUC (0\.\d{4})\n\Z", stdout)[1]) > 0.88
-    [model] = covey.folder.rglob("model.safetensors")
-    assert len(load_file(model)["vocabulary.C1"]) == 6
+    [factors] = map(load_file, covey.folder.rglob("factors.safetensors"))
+    ids = factors["ids"][factors["features"] == 13]  # those of C1
+    assert (len(ids), 0xAB12 in ids) == (6, True)

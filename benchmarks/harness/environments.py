@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks.harness.errors import BenchmarkError
 
 _BENCHMARKS = Path(__file__).resolve().parents[1]
+_PINS_ONLY = {"torchrec"}  # its pins say why
 
 
 def covey_program() -> Path:
@@ -26,8 +27,9 @@ def peer_programs(peer: str) -> Path:
         _uv("venv", "--clear", "--python", sys.executable, folder)
         # uv does not read pip's settings, and without this one it downloads gigabytes of CUDA for torch.
         links = [f"--find-links={link}" for link in os.environ.get("PIP_FIND_LINKS", "").split()]
+        alone = ["--no-deps"] if peer in _PINS_ONLY else []
         # Compiling now keeps it out of the peer's start-up time.
-        _uv("pip", "install", "--python", folder, "--compile-bytecode", *links, "--requirement", pins)
+        _uv("pip", "install", "--python", folder, "--compile-bytecode", *links, *alone, "--requirement", pins)
         built_from.write_text(pins.read_text())
     return folder / "bin"
 

@@ -1,13 +1,12 @@
-"""Read MovieLens ratings or Criteo's click logs, as labels and categorical fields.
+"""Read MovieLens ratings or Criteo's click logs, a block at a time, as labels and raw ids.
 
 MovieLens is by GroupLens: Harper and Konstan (2015), "The MovieLens Datasets: History and Context".
 """
 
+import hashlib
 import math
 import re
-import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -26,40 +25,38 @@ EXPECTED = (
 )
 EMPTY = {"", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "-"}
 GENRE_FIELDS = 3
+HEXADECIMAL = re.compile(r"[0-9a-f]{1,15}")
+NONE = -1  # The id of an empty category.
 
 Columns = dict[str, np.ndarray]
+Place = tuple[int, int]  # The number of a file, and how many of its lines have been read.
 
 
-@dataclass
-class Clicks:
-    labels: np.ndarray  # 0 or 1, as float32
-    features: np.ndarray  # A column for each field, of positions in that field's vocabulary
-    vocabularies: Columns  # Each field's distinct values, in ascending order
-    notes: list[str]  # What was left out
+class ClickFiles:
+    """Files and folders of one kind. `fields` names the ids of a row, and `notes` says what was left out."""
 
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.notes: list[str] = []
+        self._tables = [table for path in paths for table in tables_at(path.expanduser(), self.notes)]
+        first = self._tables[0]
+        for other in self._tables:
+            if other.layout != first.layout:
+                raise DataError(f"{first.path} and {other.path} mix MovieLens and Criteo data; name files of one kind")
+        self._genres = genres(first.path.parent) if first.layout == RATINGS else {}
+        self.fields = list(CRITEO[1:])
+        if first.layout == RATINGS:
+            self.fields = ["user", "movie", *(f"genre{place + 1}" for place in range(GENRE_FIELDS) if self._genres)]
 
-def load(paths: Sequence[Path], buckets: int = 10_000, max_rows: int = 1_000_000) -> Clicks:
-    """Read the first `max_rows` rows of these files and folders. Criteo's categories are hashed to `buckets`."""
-    notes: list[str] = []
-    tables = [table for path in paths for table in tables_at(path.expanduser(), notes)]
-    if other := next((table for table in tables if table.layout != tables[0].layout), None):
-        raise DataError(f"{tables[0].path} and {other.path} mix MovieLens and Criteo data; name files of one kind")
-    parts, rows = [], 0
-    for block in (block for table in tables for block in table.blocks()):
-        parts.append(ratings(block) if tables[0].layout == RATINGS else criteo(block, buckets))
-        if (rows := rows + len(block.lines)) > max_rows:
-            notes.append(f"only the first {max_rows:,} rows are used; raise --max-rows for more")
-            break
-    if not rows:
-        raise DataError(f"{tables[0].path} has a header but no rows")
-    columns = {name: np.concatenate([part.pop(name) for part in parts])[:max_rows] for name in list(parts[0])}
-    labels = columns.pop("label").astype(np.float32)
-    if "movie" in columns:
-        columns |= genres(tables[0].path.parent, columns["movie"])
-    features, vocabularies = np.empty((len(labels), len(columns)), np.int32), {}
-    for field, name in enumerate(list(columns)):
-        vocabularies[name], features[:, field] = np.unique(columns.pop(name), return_inverse=True)
-    return Clicks(labels, features, vocabularies, notes)
+    def blocks(self, place: Place = (0, 0)) -> Iterator[tuple[np.ndarray, Place]]:
+        """Yield the rows from this place on, each as a label and an id for each field, with the place after them."""
+        is_empty = place == (0, 0)
+        for number, table in list(enumerate(self._tables))[place[0] :]:
+            for block in table.blocks(after=place[1] if number == place[0] else 0):
+                columns = ratings(block, self._genres) if table.layout == RATINGS else criteo(block)
+                is_empty = False
+                yield np.column_stack([columns[name] for name in ("label", *self.fields)]), (number, block.lines[-1])
+        if is_empty:
+            raise DataError(f"{self._tables[0].path} has a header but no rows")
 
 
 def tables_at(path: Path, notes: list[str]) -> Iterator[Table]:
@@ -81,13 +78,15 @@ def tables_at(path: Path, notes: list[str]) -> Iterator[Table]:
 
 def fault(path: Path) -> str:
     """Why this file is of neither kind."""
-    if not (start := next(filter(str.strip, delimited.lines(path)), "").rstrip("\n")):
+    start = next(filter(str.strip, delimited.lines(path)), "").rstrip("\n")
+    if not start:
         return "is empty"
     if "\0" in start:
         return "is UTF-16 or not text"
     names = [delimited.tidy(name) for name in re.split(r"[\t,;|]", start)]
     for layout in (CRITEO, RATINGS[:3]):
-        if 0 < len(missing := [name for name in layout if delimited.tidy(name) not in names]) < len(layout) / 2:
+        missing = [name for name in layout if delimited.tidy(name) not in names]
+        if 0 < len(missing) < len(layout) / 2:
             return f"has no column {', '.join(missing)}"
     return f"starts with {start[:60]!r} ({len(names)} cells)"
 
@@ -97,34 +96,37 @@ def named(folder: Path, pattern: str) -> list[Path]:
     return sorted(filter(Path.is_file, files))
 
 
-def ratings(block: Block) -> Columns:
-    return {
+def ratings(block: Block, genres: dict[int, list[int]]) -> Columns:
+    columns = {
         "label": block.column("rating", liked),
         "user": block.column("userId", identifier),
         "movie": block.column("movieId", identifier),
     }
+    distinct, rows = np.unique(columns["movie"], return_inverse=True)
+    found = np.array([genres.get(movie, [NONE] * GENRE_FIELDS) for movie in distinct.tolist()], np.int64)
+    return columns | {f"genre{place + 1}": found[rows, place] for place in range(GENRE_FIELDS)}
 
 
-def genres(folder: Path, movies: np.ndarray) -> Columns:
-    """Each movie's first few genres, as a field each. There are none without a list of movies."""
-    if not (files := named(folder, r"movies\.(csv|tsv|dat)")):
+def genres(folder: Path) -> dict[int, list[int]]:
+    """Each movie's first few genres. There are none without a list of movies."""
+    files = named(folder, r"movies\.(csv|tsv|dat)")
+    if not files:
         return {}
-    if not (table := delimited.find(files[0], [MOVIES])):
+    table = delimited.find(files[0], [MOVIES])
+    if not table:
         raise DataError(f"{files[0]} is not UTF-8 text with the columns {', '.join(MOVIES)}; mend or remove it")
     known: dict[int, list[int]] = {}
     for block in table.blocks():
         fields = np.column_stack([block.column("genres", partial(genre, place)) for place in range(GENRE_FIELDS)])
         known.update(zip(block.column("movieId", identifier).tolist(), fields.tolist(), strict=True))
-    distinct, rows = np.unique(movies, return_inverse=True)
-    found = np.array([known.get(movie, [0] * GENRE_FIELDS) for movie in distinct.tolist()], np.int32)
-    return {f"genre{place + 1}": found[rows, place] for place in range(GENRE_FIELDS)}
+    return known
 
 
-def criteo(block: Block, buckets: int) -> Columns:
+def criteo(block: Block) -> Columns:
     return {
         "label": block.column("label", clicked),
         **{name: block.column(name, magnitude) for name in COUNTS},
-        **{name: block.column(name, partial(bucket, buckets)) for name in CATEGORIES},
+        **{name: block.column(name, category) for name in CATEGORIES},
     }
 
 
@@ -138,25 +140,31 @@ def number(cell: str) -> float:
 
 def whole(cell: str) -> int:
     # 1,000 and 1.000 are each one in some countries and a thousand in others.
-    if cell[-4:-3] in (".", ",") or not (value := number(cell)).is_integer():
+    value = number(cell)
+    if cell[-4:-3] in (".", ",") or not value.is_integer():
         raise ValueError("a whole number, with no separator of thousands")
     return int(value)
 
 
 def identifier(cell: str) -> int:
-    if not 0 <= (value := whole(cell)) < 2**31:
-        raise ValueError(f"a number from 0 to {2**31 - 1}")
-    return value
+    if re.fullmatch(r"[-+]?[0-9]{1,19}", cell) and -(2**63) <= int(cell) < 2**63:
+        return int(cell)
+    # A spreadsheet writes a long number as 1.23457E+15, which is no longer the id.
+    if "e" in cell.lower() or abs(whole(cell)) >= 2**53:
+        raise ValueError("a whole number of up to 64 bits, with all its digits")
+    return whole(cell)
 
 
 def liked(cell: str) -> int:
-    if not 0 <= (stars := number(cell)) <= 5:
+    stars = number(cell)
+    if not 0 <= stars <= 5:
         raise ValueError("a number from 0 to 5")
     return int(stars >= 4)
 
 
 def clicked(cell: str) -> int:
-    if (value := number(cell)) not in (0, 1):
+    value = number(cell)
+    if value not in (0, 1):
         raise ValueError("0 or 1")
     return int(value)
 
@@ -169,12 +177,16 @@ def magnitude(cell: str) -> int:
     return 2 + int(math.log(count) ** 2) if count > 2 else max(count, -3)
 
 
-def bucket(buckets: int, cell: str) -> int:
-    """Unlike `hash`, a CRC is the same in every process. Spreadsheets drop leading zeros. Empty is 0."""
+def category(cell: str) -> int:
+    """Criteo's categories are hexadecimal numbers, and are their own ids. Any other word gets a negative one."""
     cell = cell.lower()
-    return 0 if cell in EMPTY else 1 + zlib.crc32(cell.lstrip("0").encode()) % buckets
+    if cell in EMPTY:
+        return NONE
+    if HEXADECIMAL.fullmatch(cell):
+        return int(cell, 16)
+    return NONE - 1 - (int.from_bytes(hashlib.blake2b(cell.encode(), digest_size=8).digest()) >> 2)
 
 
 def genre(place: int, cell: str) -> int:
     names = cell.split("|")
-    return bucket(2**30, names[place].strip()) if place < len(names) else 0
+    return category(names[place].strip()) if place < len(names) else NONE

@@ -39,7 +39,7 @@ class Block:
             except ValueError as error:
                 line = self.lines[cells.index(cell)]
                 raise DataError(f"{self.path}, line {line}: {name} is {cell[:40]!r}, expected {error}") from None
-        return np.fromiter(map(values.__getitem__, cells), np.int32, len(cells))
+        return np.fromiter(map(values.__getitem__, cells), np.int64, len(cells))
 
 
 @dataclass
@@ -50,12 +50,14 @@ class Table:
     names: list[str]
     start: int  # How many lines stand above the first row.
 
-    def blocks(self) -> Iterator[Block]:
-        rows = csv.reader(islice(lines(self.path), self.start, None), delimiter=self.separator, skipinitialspace=True)
+    def blocks(self, after: int = 0) -> Iterator[Block]:
+        """The rows below the line with this number. The lines above are passed over without being parsed."""
+        start = max(self.start, after)
+        rows = csv.reader(islice(lines(self.path), start, None), delimiter=self.separator, skipinitialspace=True)
         block, width = Block(self.path, self.names, [], []), len(self.names)
         try:
             for row in rows:
-                line = self.start + rows.line_num
+                line = start + rows.line_num
                 if len(row) != width or not row[0].isdigit():
                     # Files that were joined with `cat` repeat their header.
                     if not "".join(row).strip() or list(map(tidy, row[:2])) == self.names[:2]:
@@ -69,8 +71,9 @@ class Table:
                 block.lines.append(line)
                 block.cells += row
         except csv.Error as error:
-            raise DataError(f"{self.path}, line {self.start + rows.line_num}: {error}; is a quote left open?") from None
-        yield block
+            raise DataError(f"{self.path}, line {start + rows.line_num}: {error}; is a quote left open?") from None
+        if block.lines:
+            yield block
 
 
 def find(path: Path, layouts: Sequence[Layout]) -> Table | None:

@@ -4,11 +4,13 @@ Guo et al. (2017), "DeepFM: A Factorization-Machine based Neural Network for CTR
 """
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import nn
+
+from covey import elastic
 
 
 class DeepFM(nn.Module):
@@ -17,26 +19,25 @@ class DeepFM(nn.Module):
     It has no batch normalisation and no dropout, so a step does not depend on how its batch is shared among ranks.
     """
 
-    def __init__(self, sizes: Sequence[int], width: int, hidden: Sequence[int] = (64, 32)) -> None:
+    def __init__(
+        self, fields: Sequence[str], width: int, l2: float, hidden: Sequence[int] = (64, 32), **options
+    ) -> None:
         super().__init__()
-        # All fields lie in one table, so that one look-up serves them all.
-        self.register_buffer("offsets", torch.tensor([0, *accumulate(sizes[:-1])]))
-        self.linear = nn.Embedding(sum(sizes), 1)
-        self.factors = nn.Embedding(sum(sizes), width)
-        nn.init.zeros_(self.linear.weight)
-        nn.init.normal_(self.factors.weight, std=0.01)
+        # One look-up serves all fields. Products can learn rare ids by heart, so the factors are held back harder.
+        options |= {"optimizer": "ftrl", "features": fields}
+        self.linear = elastic.GrowingEmbedding(1, init_std=0, l2=l2 / 20, **options)
+        self.factors = elastic.GrowingEmbedding(width, l2=l2, **options)
         self.mlp = nn.Sequential()
-        for inputs, outputs in pairwise([len(sizes) * width, *hidden]):
+        for inputs, outputs in pairwise([len(fields) * width, *hidden]):
             self.mlp.extend([nn.Linear(inputs, outputs), nn.ReLU()])
         self.mlp.append(nn.Linear(hidden[-1], 1))
 
-    def forward(self, features: torch.Tensor) -> torch.Tensor:
-        """From (rows, fields) of positions in each field's vocabulary to a logit for each row."""
-        features = features + self.offsets
-        factors = self.factors(features)
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        """From (rows, fields) of raw ids to a logit for each row."""
+        factors = self.factors(ids)
         # The dot products of all pairs of fields, in linear time (Rendle, 2010).
         pairs = (factors.sum(1).square() - factors.square().sum(1)).sum(1) / 2
-        return self.linear(features).sum((1, 2)) + pairs + self.mlp(factors.flatten(1)).squeeze(1)
+        return self.linear(ids).sum((1, 2)) + pairs + self.mlp(factors.flatten(1)).squeeze(1)
 
 
 def auc(labels: np.ndarray, scores: np.ndarray) -> float:

@@ -67,7 +67,7 @@ class ClickStream(IterableDataset):
 
     def _window(self, start: WindowStart, blocks: list[np.ndarray], following: WindowStart | None) -> RowWindow:
         rows = np.concatenate(blocks)
-        is_test = np.random.default_rng([self.seed, start.rows]).random(len(rows)) < 0.2
+        is_test = np.random.default_rng([self.seed, start.rows]).permutation(len(rows)) < len(rows) // 5
         is_test[max(TESTED_ROWS - start.rows, 0) :] = False
         return RowWindow(start, rows[~is_test], rows[is_test], following)
 

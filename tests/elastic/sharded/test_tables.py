@@ -96,6 +96,7 @@ def test_resized_from_3_to_2_to_4_with_a_node_lost_it_ends_within_rounding(nodes
     job[2] = start(2, workers=2)
     said = [ended(command)[1] for command in job]
     assert re.search(r"starting 3 workers.*starting 2 workers.*starting 4 workers", said[0], re.DOTALL)
+    assert re.findall(r"starting [24] workers.* from step (\d+)", said[0])[-2:] == ["20", "38"], said[0]
     saved = elastic.load(nodes.folder / "a/out")
     assert_as_torch_would(saved)
     torch.testing.assert_close(saved, unbroken_tables, atol=1e-4, rtol=1e-5)
@@ -148,3 +149,6 @@ def test_a_stored_table_goes_on_alone_with_a_new_rate_and_what_does_not_fit_is_r
     rows = elastic.load(covey.folder / "out")["table"]["rows"]
     assert rows["ids"].tolist() == [-(2**63), *range(6), 2**63 - 1]
     assert rows["weight"][:, 1].tolist() == [-1.25, -0.25, -0.25, -0.25, -0.25, -0.125, -0.125, -1.25]
+    table = elastic.GrowingEmbedding(2, optimizer="sgd")
+    table.load_state_dict(elastic.load(covey.folder / "out")["table"])
+    assert table(rows["ids"]).equal(rows["weight"])

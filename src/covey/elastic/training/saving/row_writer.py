@@ -26,7 +26,13 @@ class _PastSave(NamedTuple):
 
 class _ChangedRows(NamedTuple):
     slots: NDArray[np.intp]
-    records: NDArray[Any]
+    room: NDArray[Any]  # which begins with their records
+
+
+class _OpenRun(NamedTuple):
+    first: int  # slot
+    offset: int
+    records: NDArray[Any]  # in the buffer
 
 
 class WrittenRecords(NamedTuple):
@@ -56,31 +62,30 @@ class RowWriter:
         since = [held, last] if held and last and held.mark == (found, mark.start) else []
         memory, written, changes = np.frombuffer(buffer, np.uint8, area.size, mark.start), [], {}
         for name, rows in area.rows.items():
-            slots = rows.take_changes()
-            latest = changes[name] = None if slots is None else _ChangedRows(slots, _gathered(rows, slots))
+            slots, record = rows.take_changes(), rows.schema.record()
+            runs = [
+                _OpenRun(first, run.offset, np.frombuffer(memory, record, run.records, run.offset))
+                for first, run in used_runs(area.runs[name], rows.length)
+            ]
             is_known = since and all(save.rows.get(name) == now.rows[name] for save in since)
-            earlier, record = last_changes[name] if is_known else None, rows.schema.record()
-            for first, run in used_runs(area.runs[name], rows.length):
-                records = memory[run.offset : run.offset + run.records * record.itemsize].view(record)
-                if earlier and latest:
-                    places = np.concatenate([_put(one, first, records) for one in (earlier, latest)])
-                    written.append(WrittenRecords(run.offset + places * record.itemsize, record.itemsize))
-                else:
-                    _copy_all(rows, first, records)
-                    written.append(WrittenRecords(np.array([run.offset]), records.nbytes))
+            earlier = last_changes[name] if is_known and slots is not None else None
+            written += [_put(earlier, run) if earlier else _copy_all(rows, run) for run in runs]
+            latest = changes[name] = None if slots is None else _gathered(rows, slots, earlier)
+            written += [_put(latest, run) for run in runs] if earlier and latest else []
         self._before_last, self._last, self._last_changes = last, now, changes
         return written if since else None
 
 
-def _put(changed: _ChangedRows, first: int, records: NDArray[Any]) -> NDArray[np.intp]:
-    """Write the rows that belong among these records, which begin with the slot `first`. Return their places there."""
-    inside = slice(*changed.slots.searchsorted([first, first + len(records)]))
-    places, whole = changed.slots[inside] - first, f"V{records.itemsize}"
-    records.view(whole).put(places, changed.records.view(whole)[inside])
-    return places
+def _put(changed: _ChangedRows, run: _OpenRun) -> WrittenRecords:
+    """Write those of some changed rows that belong in a run."""
+    inside, size = slice(*changed.slots.searchsorted([run.first, run.first + len(run.records)])), run.records.itemsize
+    places = changed.slots[inside] - run.first
+    run.records.view(f"V{size}").put(places, changed.room.view(f"V{size}")[inside])
+    return WrittenRecords(run.offset + places * size, size)
 
 
-def _copy_all(rows: KeyedRows, first: int, records: NDArray[Any]) -> None:
+def _copy_all(rows: KeyedRows, run: _OpenRun) -> WrittenRecords:
+    first, offset, records = run
     most, done = max(_BATCH_BYTES // records.itemsize, 1), 0
     fields = {name: _whole_rows(records[name]) for name in rows.schema.columns}
     while done < len(records):
@@ -89,11 +94,15 @@ def _copy_all(rows: KeyedRows, first: int, records: NDArray[Any]) -> None:
         for name, field in fields.items():
             field[done : done + count] = _whole_rows(rows.blocks[number][name][at : at + count])
         done += count
+    return WrittenRecords(np.array([offset]), records.nbytes)
 
 
-def _gathered(rows: KeyedRows, slots: NDArray[np.intp]) -> NDArray[Any]:
-    """Return the records of some slots, which are in order."""
-    records = np.empty(len(slots), rows.schema.record())
+def _gathered(rows: KeyedRows, slots: NDArray[np.intp], spent: _ChangedRows | None) -> _ChangedRows:
+    """Copy the rows in some slots, which are in order. The memory of those that are `spent` needs no page faults."""
+    if spent and len(slots) <= len(spent.room) <= 2 * len(slots):
+        records = spent.room
+    else:
+        records = np.empty(len(slots) + len(slots) // 4, rows.schema.record())
     most, done = max(_BATCH_BYTES // records.itemsize, 1), 0
     fields = {name: _whole_rows(records[name]) for name in rows.schema.columns}
     while done < len(slots):
@@ -104,7 +113,7 @@ def _gathered(rows: KeyedRows, slots: NDArray[np.intp]) -> NDArray[Any]:
             column = _whole_rows(rows.blocks[number][name])
             field[done : done + len(inside)] = column.take(inside, 0) if column.flags.c_contiguous else column[inside]
         done += len(inside)
-    return records
+    return _ChangedRows(slots, records)
 
 
 def _whole_rows(column: NDArray[Any]) -> NDArray[Any]:

@@ -26,7 +26,7 @@ class DeepFM(nn.Module):
         # One look-up serves all fields. Products can learn rare ids by heart, so the factors are held back harder.
         options |= {"optimizer": "ftrl", "features": fields}
         self.linear = elastic.GrowingEmbedding(1, init_std=0, l2=l2 / 20, **options)
-        self.factors = elastic.GrowingEmbedding(width, l2=l2, **options)
+        self.factors = elastic.GrowingEmbedding(width, init_std=0.03, l2=l2, **options)
         self.mlp = nn.Sequential()
         for inputs, outputs in pairwise([len(fields) * width, *hidden]):
             self.mlp.extend([nn.Linear(inputs, outputs), nn.ReLU()])

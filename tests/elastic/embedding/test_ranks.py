@@ -9,7 +9,7 @@ from tests.elastic.mortal import launch
 pytestmark = pytest.mark.services
 
 START = """
-import copy, io, os, pathlib, time
+import copy, io, time
 import torch
 import torch.distributed as dist
 from covey import elastic
@@ -140,9 +140,36 @@ def test_ranks_that_are_out_of_step_are_refused_and_one_that_is_late_is_not(cove
     assert "rank 1 waits in another collective" in reports[0]["alone"] == reports[0]["again"]
 
 
-@pytest.mark.parametrize("before", ["", "early(IDS)"], ids=["at first use", "later"])
-def test_a_look_up_after_the_other_ranks_have_ended_says_why(covey, before):
-    ending = f"{before}\nreport(said=None if rank else refusal(lambda: early.eval()(IDS)))"
+def test_a_look_up_after_the_other_ranks_have_ended_says_why(covey):
+    ending = "report(said=None if rank else refusal(lambda: early.eval()(IDS)))"
     reports, _ = launch(covey, START + ending, workers=2, dies=False)
-    assert "has ended while rank 0 was in a look-up for evaluation" in reports[0]["said"]
+    assert "rank 1 has ended while rank 0 was in a look-up for evaluation" in reports[0]["said"]
     assert "GrowingEmbedding.load(path)" in reports[0]["said"]
+
+
+LOOP = """
+state = elastic.State(table=early)
+for step in state.steps(9):
+    early(IDS).sum().backward()
+    {step}
+    if step == 5:
+        break
+if not rank and {evaluates}:
+    early.eval()(IDS)
+{ending}
+"""
+
+
+@pytest.mark.parametrize(
+    ("step", "ending", "message"),
+    [
+        ("early.step()", "", "rank 1 has ended while rank 0 was in a look-up for evaluation"),
+        ("early.step()", "state.save()", "rank 1 waits in another collective"),
+        ("pass", "", "has ended after a backward pass without table.step()"),
+    ],
+    ids=["the others end", "the others save", "no step"],
+)
+def test_a_wrong_script_with_a_state_fails_and_says_why(covey, step, ending, message):
+    script = START + LOOP.format(step=step, ending=ending, evaluates=step != "pass")
+    _, said = launch(covey, script, workers=1 + (step != "pass"), dies=False, status=1)
+    assert message in said

@@ -3,9 +3,11 @@
 import copy
 import io
 import os
+import resource
 from collections import Counter
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -255,6 +257,8 @@ def test_a_forgotten_step_is_refused(tmp_path):
         model[0].step()
     with pytest.raises(UsageError, match="cannot be averaged"):
         torch.optim.swa_utils.AveragedModel(model)
+    with pytest.raises(UsageError, match="shared memory"):
+        model.share_memory()
 
 
 @pytest.mark.parametrize("bad", [torch.nan, -torch.inf, 1e30])
@@ -325,3 +329,15 @@ def test_a_fork_cannot_mistake_the_rows_for_zeros():
 def test_bad_arguments_are_refused(options, arguments, message):
     with pytest.raises(UsageError, match=message):
         elastic.GrowingEmbedding(4, **options)(*arguments)
+
+
+def test_under_a_limit_on_addresses_it_leaves_room_and_says_when_it_is_full():
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (100 << 20), before[1]))
+    try:
+        table = elastic.GrowingEmbedding(1000)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+    train(table, IDS)
+    with pytest.raises(CoveyError, match=r"cannot grow past [\d,]+ rows.*ulimit"):
+        table(torch.arange(11_000))

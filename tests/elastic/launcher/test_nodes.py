@@ -201,7 +201,7 @@ def test_deepfm_learns_movielens_while_workers_die_and_nodes_come_and_go(cluster
     cluster("pull", job, "--out=out")
     assert (cluster.covey.folder / "out/model/model.safetensors").exists()
     factors = load_file(cluster.covey.folder / "out/model/factors.safetensors")
-    assert sorted(factors["ids"][factors["features"] == 0]) == list(range(1, 611))  # no user's row was lost
+    assert sorted(factors["ids"][factors["features"] == 0]) == list(range(1, 672))  # no user's row was lost
 
 
 def test_a_scripts_own_checkpoint_in_its_working_folder_follows_it_to_another_node(covey, cluster):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from covey.elastic.embedding.columns import MemoryBudget
+from covey.elastic.embedding.columns import TableBudget
 from covey.elastic.embedding.index import ABSENT
 from covey.elastic.embedding.keys import SHARD_BITS, Array, RowKeys, mixed, unmixed
 from covey.elastic.embedding.store import RowStore
@@ -23,7 +23,7 @@ class SightingCounter:
     are, and sees the same ids in the same order at any world size.
     """
 
-    def __init__(self, admit_after: int, candidates: int, budget: MemoryBudget) -> None:
+    def __init__(self, admit_after: int, candidates: int, budget: TableBudget) -> None:
         self._admit_after = admit_after
         self._bucket_bits = (candidates // _WAYS - 1).bit_length()
         columns = {IDS: RowColumn("int64"), _ENTRIES: RowColumn("int64", (_WAYS,))}

@@ -49,7 +49,7 @@ class GrowingColumn:
             self._memory.madvise(_MADV_WIPEONFORK)
 
 
-class MemoryBudget:
+class TableBudget:
     """Counts the bytes that one rank's part of a table takes, and refuses those that it may not have."""
 
     def __init__(self, limit: int | None) -> None:

@@ -72,10 +72,11 @@ class TableExchange:
             if self._failure:
                 raise UsageError(self._failure)
             self._call = call
-            watch_standstills().calls += 1
+            watch_standstills().begin_call()
             self._group = self._group or self._connect()
             ones = np.ones(self.size, np.int64)
             header = self.all_to_all(header, ones, ones)
+            watch_standstills().note_meeting()
             for rank in np.flatnonzero(header[:, 0] != header[0, 0])[:1]:
                 first, other = _CALLS[header[0, 0]].value, _CALLS[header[rank, 0]].value
                 raise UsageError(f"rank 0 is in {first}, and rank {rank} in {other}: {_ADVICE}")
@@ -179,6 +180,4 @@ def current_exchange() -> TableExchange | None:
 @functools.cache
 def watch_standstills() -> StandstillReporter:
     """Begin to report where this rank stands, unless that has begun."""
-    reporter = StandstillReporter()
-    reporter.find_store()
-    return reporter
+    return StandstillReporter()

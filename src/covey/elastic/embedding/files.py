@@ -71,7 +71,7 @@ def _in_order(rows: RowStore) -> Array:
 
 def _write(fd: int, settings: TableSettings, count: int, pieces: Iterator[Array]) -> None:
     about = json.dumps({"format": FORMAT, "dim": settings.dim, "features": settings.features, "mode": settings.mode})
-    tensors, end = {}, 0
+    tensors, end = dict[str, Any](), 0
     for name, (shape, size) in _layout(settings, count).items():
         tensors[name] = {"dtype": _TYPES[name], "shape": shape, "data_offsets": [end, end + size]}
         end += size
@@ -83,7 +83,7 @@ def _write(fd: int, settings: TableSettings, count: int, pieces: Iterator[Array]
 
     checksums = dict.fromkeys(tensors, 0)
     start = len(header(checksums))
-    places = {name: start + tensor["data_offsets"][0] for name, tensor in tensors.items()}  # type: ignore[index]
+    places = {name: start + tensor["data_offsets"][0] for name, tensor in tensors.items()}
     for piece in pieces:
         for name in tensors:
             data = piece["values" if name == WEIGHT else name].tobytes()
@@ -98,12 +98,13 @@ class ExportedTable:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._file: Any
         with files.using(path), path.open("rb"):
             try:
-                self._file: Any = safetensors.safe_open(path, "numpy")
+                self._file = safetensors.safe_open(path, "numpy")
             except safetensors.SafetensorError as error:
                 raise self._damaged(f"it is cut short, or is no safetensors file: {error}") from None
-        metadata = self._file.metadata() or {}
+        metadata = self._metadata()
         if _ABOUT not in metadata:
             raise UsageError(f"{path} was not written by table.export(); for a checkpoint, use elastic.load")
         self._about, self._checksum = metadata[_ABOUT], metadata.get(_CHECKSUM)
@@ -114,6 +115,9 @@ class ExportedTable:
 
     def __exit__(self, *details: Any) -> None:
         self._file.__exit__(*details)
+
+    def _metadata(self) -> dict[str, str]:
+        return self._file.metadata() or {}
 
     def _described(self) -> tuple[TableSettings, int]:
         with suppress(ValueError, LookupError, TypeError, RecursionError, safetensors.SafetensorError):

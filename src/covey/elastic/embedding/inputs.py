@@ -70,7 +70,7 @@ class LookUpRequest:
         places = torch.arange(len(rows), device=rows.device) if places is None else places
         weights = None if part.weights is None else part.weights.reshape(-1).to(rows)
         offsets = part.offsets.to(places)
-        return embedding_bag(places, rows, offsets, mode=self._settings.mode, per_sample_weights=weights)
+        return embedding_bag(places, rows, offsets, mode=str(self._settings.mode), per_sample_weights=weights)
 
     def _numbers(self, names: list[str]) -> list[int]:
         known = {name: number for number, name in enumerate(self._settings.features or ())}

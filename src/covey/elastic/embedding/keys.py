@@ -18,7 +18,8 @@ _FACTORS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 
 def mixed(words: Array) -> Array:
     """Scramble 64-bit words one to one, with the finaliser of SplitMix64 (Steele, Lea and Flood, 2014)."""
-    words = words ^ (words >> np.uint64(30))
+    words = words.copy()
+    words ^= words >> np.uint64(30)
     words *= np.uint64(_FACTORS[0])
     words ^= words >> np.uint64(27)
     words *= np.uint64(_FACTORS[1])

@@ -1,5 +1,6 @@
 """Refusing scripts in which a table would silently learn nothing, or learn wrongly."""
 
+import atexit
 import gc
 import sys
 import traceback
@@ -10,10 +11,13 @@ import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from covey.core.console.terminal import say
 from covey.core.errors import UsageError
+from covey.elastic import launcher_connection
 from covey.elastic.embedding.keys import Array
 from covey.elastic.embedding.settings import TableSettings
 
+FEW_GRADIENTS = 2  # may be left unused by a trial
 _MOST_LOOK_UPS = 10_000  # between two steps
 _FORGOTTEN = (
     "{} without table.step(), and no torch optimiser updates a GrowingEmbedding; call table.step() after "
@@ -29,6 +33,8 @@ class StepCheck:
         self._has_gradients = self._has_stepped = self._has_lost_gradients = self._has_sought_scaler = False
         self._passed_over = weakref.WeakKeyDictionary[Any, int]()  # how often each optimiser has stepped meanwhile
         self._hook: Any = None
+        self._unused = 0  # gradients of a table that has never stepped, not even before a restart
+        _checks.add(self)
 
     def note_look_up(self) -> None:
         """Note a look-up for training."""
@@ -37,9 +43,10 @@ class StepCheck:
             what = f"the script has made {_MOST_LOOK_UPS:,} look-ups in training mode"
             raise UsageError(_FORGOTTEN.format(what, ". To evaluate, call eval() or use torch.no_grad()"))
 
-    def note_gradient(self) -> None:
-        """Note a gradient. Until the table's first step, the script's optimisers are watched."""
+    def note_gradient(self, steps: int) -> None:
+        """Note a gradient of a table that has made so many steps. Until its next, the optimisers are watched."""
         self._has_gradients = True
+        self._unused += not steps
         if not self._has_stepped and not self._hook:
             check = weakref.ref(self)
             self._hook = register_optimizer_step_post_hook(lambda optimizer, *_: _note_update(check(), optimizer))
@@ -51,7 +58,8 @@ class StepCheck:
 
     def note_zero_grad(self) -> None:
         """Note that the script has dropped the gradients itself."""
-        self._look_ups, self._has_lost_gradients = 0, False
+        self._look_ups = self._unused = 0
+        self._has_gradients = self._has_lost_gradients = False
 
     def note_update(self, optimizer: Any) -> None:
         """Note that one of torch's optimisers has stepped."""
@@ -62,10 +70,14 @@ class StepCheck:
                 rarely = ". If it is to step less often than the optimiser, call table.step() once before the loop"
                 raise UsageError(_FORGOTTEN.format(f"{type(optimizer).__name__} has stepped twice", rarely))
 
-    def check_export(self) -> None:
-        """Refuse to export a table that has had gradients, and has never used any."""
-        if self._hook and self._look_ups and not self._has_stepped:
-            raise UsageError(_FORGOTTEN.format("the table is exported after a backward pass", ""))
+    def has_forgotten(self, most: int) -> bool:
+        """Whether the table has had more than so many gradients, and has never used any."""
+        return self._unused > most
+
+    def check_trained(self, what: str, most: int = 0) -> None:
+        """Refuse such a table, now that it is to be used."""
+        if self.has_forgotten(most):
+            raise UsageError(_FORGOTTEN.format(f"{what} after a backward pass", ""))
 
     def note_step(self, scaler: Any) -> None:
         """Check a step of the table's."""
@@ -82,6 +94,20 @@ class StepCheck:
                 "table.step() follows a backward pass in evaluation mode, in which a GrowingEmbedding learns nothing; "
                 "call model.train() first, or freeze the table with table.requires_grad_(False)"
             )
+
+
+_checks = weakref.WeakSet[StepCheck]()
+
+
+@atexit.register
+def _check_at_exit() -> None:
+    """A script with no other optimiser may come to its end unnoticed. Only a launcher can still fail it."""
+    launcher = launcher_connection.current
+    check = next((check for check in _checks if check.has_forgotten(FEW_GRADIENTS)), None)
+    if check and launcher:
+        launcher.on_success = lambda _: check.check_trained("the script has ended")
+    elif check and not hasattr(sys, "last_value"):  # unless it has failed anyway
+        say(f"covey: {_FORGOTTEN.format('the script has ended after a backward pass', '')}")
 
 
 def _note_update(check: StepCheck | None, optimizer: Any) -> None:

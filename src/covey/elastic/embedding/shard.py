@@ -8,7 +8,7 @@ import numpy as np
 
 from covey.core.errors import UsageError
 from covey.elastic.embedding.admission import SightingCounter
-from covey.elastic.embedding.columns import MemoryBudget
+from covey.elastic.embedding.columns import TableBudget
 from covey.elastic.embedding.eviction import ExpiryQueue
 from covey.elastic.embedding.index import ABSENT
 from covey.elastic.embedding.keys import Array, RowKeys
@@ -25,7 +25,7 @@ class TableShard:
     """The rows that one rank owns, with their optimiser's state. All keys that it is given are distinct."""
 
     def __init__(self, settings: TableSettings, memory: int | None) -> None:
-        self._settings, budget = settings, MemoryBudget(memory)
+        self._settings, budget = settings, TableBudget(memory)
         self.rows = RowStore(_schema(settings), budget)
         self.stores = {"rows": self.rows}
         self._sightings = None

@@ -1,5 +1,6 @@
 """One rank's rows, found by their keys."""
 
+import resource
 from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,7 +11,7 @@ import psutil
 import torch
 
 from covey.core.errors import UsageError
-from covey.elastic.embedding.columns import GrowingColumn, MemoryBudget
+from covey.elastic.embedding.columns import GrowingColumn, TableBudget
 from covey.elastic.embedding.exchange import world_size
 from covey.elastic.embedding.index import RowIndex
 from covey.elastic.embedding.keys import Array, RowKeys
@@ -24,7 +25,7 @@ _LEAST_ROWS = 1 << 12
 class RowStore(KeyedRows):
     """Rows in columns that grow in place, with an index. The slots of rows that are removed are used again."""
 
-    def __init__(self, schema: RowSchema, budget: MemoryBudget) -> None:
+    def __init__(self, schema: RowSchema, budget: TableBudget) -> None:
         self._budget = budget
         freed_bytes = 8 if schema.freed else 0  # its place among the free slots, and in the queue for eviction
         self._row_bytes = schema.record().itemsize + RowIndex.ROW_BYTES + freed_bytes + 1
@@ -37,7 +38,7 @@ class RowStore(KeyedRows):
 
     def _reserve(self, schema: RowSchema) -> int:
         """Take addresses for as many rows as could ever fit, or for fewer where addresses are limited."""
-        memory = min(psutil.virtual_memory().total, self._budget.limit or 2**62)
+        memory = min(psutil.virtual_memory().total, self._budget.limit or _spare_addresses() // 2)
         most = min(memory // self._row_bytes + _LEAST_ROWS, _MOST_ROWS)
         while True:
             with suppress(OSError):
@@ -82,7 +83,9 @@ class RowStore(KeyedRows):
         length = self.length + len(keys) - reused
         if length > self._paid_rows:
             if length > self.block_rows and not self._budget.would_exceed((length - self._paid_rows) * self._row_bytes):
-                raise self._budget.full(f"past {self.block_rows:,} rows", "use more ranks")
+                raise self._budget.full(
+                    f"past {self.block_rows:,} rows", "use more ranks, or raise any `ulimit` on memory"
+                )
             self._budget.take((length - self._paid_rows) * self._row_bytes)
             self._paid_rows = length
         self._index.make_room(self, length)
@@ -131,7 +134,7 @@ class RowStore(KeyedRows):
             column.keep_from_forks()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "RowStore":
-        copy = RowStore(self.schema, MemoryBudget(self._budget.limit))
+        copy = RowStore(self.schema, TableBudget(self._budget.limit))
         copy.load(self, "the copy")
         copy.is_shared, copy.is_whole = self.is_shared, self.is_whole
         return copy
@@ -147,3 +150,13 @@ class RowStore(KeyedRows):
         slots = self.slots()
         whole = ((name, torch.from_numpy(column.take(slots))) for name, column in self.columns.items())
         return OrderedDict, (), None, None, whole
+
+
+def _spare_addresses() -> int:
+    """The bytes that this process's own limits let it map."""
+    used = psutil.Process().memory_info()
+    limits = (
+        (resource.getrlimit(resource.RLIMIT_AS)[0], used.vms),
+        (resource.getrlimit(resource.RLIMIT_DATA)[0], used.data),
+    )
+    return min((max(most - taken, 0) for most, taken in limits if most != resource.RLIM_INFINITY), default=2**62)

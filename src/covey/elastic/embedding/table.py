@@ -151,7 +151,7 @@ class GrowingEmbedding(torch.nn.Module):  # type: ignore[misc]
         gradient, rows.grad = rows.grad, None
         self._pending.add_gradient(keys, gradient.detach().contiguous().numpy(), look_up)
         self._shard.rows.note_backward()
-        self._check.note_gradient()
+        self._check.note_gradient(self._shard.steps)
 
     def _drop_gradient(self, rows: Any) -> None:
         rows.grad = None
@@ -216,7 +216,7 @@ class GrowingEmbedding(torch.nn.Module):  # type: ignore[misc]
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the ids and their rows to a safetensors file. Every rank has to call this, and rank 0 writes."""
-        self._check.check_export()
+        self._check.check_trained("the table is exported")
         counts = self._begin(TableCall.EXPORT, sizes=self._shard.rows.count()).sizes
         files.export(Path(path).expanduser(), self._settings, self._shard.rows, self._ranks(), counts)
 
@@ -265,7 +265,10 @@ class GrowingEmbedding(torch.nn.Module):  # type: ignore[misc]
 
     def _apply(self, convert: Callable[[Any], Any], recurse: bool = True) -> "GrowingEmbedding":
         """Follow `double()`, `to(torch.bfloat16)` and the like in the vectors. The rows stay float32, on the host."""
-        self._dtype = convert(torch.empty(0, dtype=self._dtype, device="cpu")).dtype
+        converted = convert(torch.empty(1, dtype=self._dtype, device="cpu"))
+        if converted.is_cpu and converted.is_shared() and not self._is_loaded:
+            raise UsageError("a GrowingEmbedding cannot be trained in shared memory; use ranks of torch.distributed")
+        self._dtype = converted.dtype
         return self
 
     def _entries(self) -> dict[str, Any]:

@@ -25,6 +25,8 @@ _PIECE_BYTES = 4 << 20  # the store takes 8 MiB at most
 class Collectives:
     """Collective operations over all ranks, on the CPU. Every rank has to make the same calls in the same order."""
 
+    meetings_begun = 0  # by this process
+
     def __init__(self) -> None:
         if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise UsageError("call torch.distributed.init_process_group() before elastic.State()")
@@ -60,6 +62,7 @@ class Collectives:
         if not self._store:
             return
         number = next(self._meetings)
+        Collectives.meetings_begun += 1
         keys = [f"covey/meet/{number}/{rank}" for rank in range(self.size)]
         self._store.set(keys[self.rank], "")
         began, has_said = time.monotonic(), False

@@ -1,6 +1,7 @@
 """Refusing scripts in which a table would silently learn nothing, or learn wrongly."""
 
 import atexit
+import functools
 import gc
 import sys
 import traceback
@@ -32,7 +33,6 @@ class StepCheck:
         self._look_ups = 0  # for training, since the latest step
         self._has_gradients = self._has_stepped = self._has_lost_gradients = self._has_sought_scaler = False
         self._passed_over = weakref.WeakKeyDictionary[Any, int]()  # how often each optimiser has stepped meanwhile
-        self._hook: Any = None
         self._unused = 0  # gradients of a table that has never stepped, not even before a restart
         _checks.add(self)
 
@@ -44,13 +44,10 @@ class StepCheck:
             raise UsageError(_FORGOTTEN.format(what, ". To evaluate, call eval() or use torch.no_grad()"))
 
     def note_gradient(self, steps: int) -> None:
-        """Note a gradient of a table that has made so many steps. Until its next, the optimisers are watched."""
+        """Note a gradient of a table that has made so many steps."""
         self._has_gradients = True
         self._unused += not steps
-        if not self._has_stepped and not self._hook:
-            check = weakref.ref(self)
-            self._hook = register_optimizer_step_post_hook(lambda optimizer, *_: _note_update(check(), optimizer))
-            weakref.finalize(self, self._hook.remove)
+        _watch_optimizers()
 
     def note_lost_gradient(self) -> None:
         """Note a gradient for a look-up in evaluation mode."""
@@ -62,8 +59,8 @@ class StepCheck:
         self._has_gradients = self._has_lost_gradients = False
 
     def note_update(self, optimizer: Any) -> None:
-        """Note that one of torch's optimisers has stepped."""
-        if self._has_gradients:
+        """Note that one of torch's optimisers has stepped. That matters until the table's first step."""
+        if self._has_gradients and not self._has_stepped:
             self._has_gradients = False
             self._passed_over[optimizer] = self._passed_over.get(optimizer, 0) + 1
             if self._passed_over[optimizer] > 1:
@@ -87,8 +84,6 @@ class StepCheck:
             self._has_sought_scaler = True
         self._has_stepped = True
         self.note_zero_grad()
-        if self._hook:
-            self._hook.remove()
         if is_evaluating:
             raise UsageError(
                 "table.step() follows a backward pass in evaluation mode, in which a GrowingEmbedding learns nothing; "
@@ -110,8 +105,13 @@ def _check_at_exit() -> None:
         say(f"covey: {_FORGOTTEN.format('the script has ended after a backward pass', '')}")
 
 
-def _note_update(check: StepCheck | None, optimizer: Any) -> None:
-    if check:
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_post_hook(_note_update)
+
+
+def _note_update(optimizer: Any, *_: object) -> None:
+    for check in list(_checks):
         check.note_update(optimizer)
 
 

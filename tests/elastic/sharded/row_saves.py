@@ -44,9 +44,9 @@ class RandomRows(PlainRows):
 class SavingNode(Node):
     """A launcher with one worker, whose channel for buffers this is."""
 
-    def __init__(self, folder, rank):
+    def __init__(self, folder, rank, world):
         super().__init__(folder, rank)
-        self.client, self.layout = BufferClient(self, lists_changes=True), RowLayout()
+        self.client, self.layout = BufferClient(self, has_peers=world > 1), RowLayout()
         self.loop, self.saves, self.received = asyncio.get_running_loop(), 0, 0
         next_bytes = self.exchange._next_bytes
 
@@ -77,6 +77,9 @@ class SavingNode(Node):
         parts, tails = {self.rank: (0, *saved.part)}, {self.rank: saved.tail}
         self.buffers.commit(id, saved.size, part_count=world, parts=parts, tails=tails)
         self.exchange.note_commit()
+        if world == 1:
+            self.client.prepare(common, part)
+            await asyncio.wrap_future(self.client._mapping)
 
 
 def bytes_of(rows):

@@ -23,7 +23,7 @@ async def ring(folder, count=2):
     """Gives the nodes, and a function that has each save its state and waits for the copies."""
     from tests.elastic.sharded.row_saves import SavingNode
 
-    nodes = [SavingNode(folder, rank) for rank in range(count)]
+    nodes = [SavingNode(folder, rank, count) for rank in range(count)]
     generation = GenerationFormed(1, [node.address for node in nodes], certificate_from("the key"))
     for node in nodes:
         await node.start(generation)
@@ -43,16 +43,17 @@ ACTIONS = st.sampled_from(["grow", "change", "change", "free", "clear", "copy", 
 CHANGES = st.lists(st.tuples(ACTIONS, st.sampled_from("ab"), st.sampled_from([1, 3, 40, 900])), max_size=3)
 
 
-@settings(max_examples=25, deadline=None, derandomize=True)
-@given(st.lists(CHANGES, min_size=4, max_size=10), st.sampled_from([7, 256, 100_000]))
-def test_any_changes_and_saves_give_the_rows_of_a_full_save(tmp_path_factory, between_saves, block_rows):
+@pytest.mark.parametrize("world", [1, 2])
+@settings(max_examples=15, deadline=None, derandomize=True)
+@given(st.lists(CHANGES, min_size=6, max_size=10), st.sampled_from([7, 256, 100_000]))
+def test_any_changes_and_saves_give_the_rows_of_a_full_save(tmp_path_factory, world, between_saves, block_rows):
     from covey.elastic.training.sharding.row_copies import PlainRows
     from tests.elastic.sharded.row_saves import RandomRows, bytes_in, bytes_of
 
     async def main():
         tables, other, before = {"a": RandomRows(64, block_rows, 0), "b": RandomRows(1, 50, 1)}, b"", {}
         tables["a"].grow(1000)
-        async with ring(tmp_path_factory.mktemp("rows")) as ((ours, neighbour), save):
+        async with ring(tmp_path_factory.mktemp("rows"), world) as (nodes, save):
             theirs = {"a": RandomRows(1, 1, 2)}
             for actions in between_saves:
                 saved = dict(tables)
@@ -68,11 +69,12 @@ def test_any_changes_and_saves_give_the_rows_of_a_full_save(tmp_path_factory, be
                     elif action == "other":
                         other = bytes(count * 1000)
                     else:
-                        ours.buffers._most_memory = neighbour.buffers._most_memory = 0
-                await save(saved | {"other": other}, theirs)
+                        for node in nodes:
+                            node.buffers._most_memory = 0
+                await save(*[saved | {"other": other}, theirs][:world])
                 now = {name: bytes_of(rows) for name, rows in saved.items()}
-                for node in (ours, neighbour):
-                    assert len(node.buffers.held()) == 1 + bool(before)
+                for node in nodes:
+                    assert len(node.buffers.held()) == (world if before else 1)
                     for held, expected in zip(node.buffers.held(), (now, before), strict=False):
                         part = held.all_parts()[0]
                         assert {name: bytes_in(part, name, rows) for name, rows in saved.items()} == expected

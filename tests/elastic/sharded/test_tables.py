@@ -102,7 +102,7 @@ def test_resized_from_3_to_2_to_4_with_a_node_lost_it_ends_within_rounding(nodes
     torch.testing.assert_close(saved, unbroken_tables, atol=1e-4, rtol=1e-5)
 
 
-# The stored checkpoint is of this script on two workers, with `lr=0.25`, `range(4)` and its last attempt alone.
+# The stored checkpoint is of the last attempt of this script on two workers, with `lr=0.25` and four steps.
 ALONE = """
     import os, torch, torch.distributed as dist
     from covey import elastic
@@ -114,7 +114,7 @@ ALONE = """
     table = elastic.GrowingEmbedding(**{"dim": 2, "optimizer": "sgd", "lr": 0.125, "init_std": 0} | options)
     stray = elastic.GrowingEmbedding(2)
     try:
-        state = elastic.State(table=table)
+        state = elastic.State(table=table, save_every=100)
         for step in state.steps(8) if attempt in (2, 3) else ():
             (table if attempt == 3 else stray)(torch.arange(3)).sum().backward()
             if attempt == 3:

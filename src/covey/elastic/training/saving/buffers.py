@@ -29,11 +29,13 @@ class BufferClient:
     """Saves snapshots into the launcher's buffers.
 
     The next buffer is asked for ahead, and if it is new is mapped in the background, so that a save is just a copy.
-    It `lists_changes` to keyed rows if another node keeps a copy of them.
+
+    If the node `has_peers`, one of them needs a list of the changes to keyed rows, and the next buffer has to stay as
+    it is until the save. Otherwise that gets the last save's changes in the background too.
     """
 
-    def __init__(self, channel: Channel, *, lists_changes: bool) -> None:
-        self._channel, self._lists_changes = channel, lists_changes
+    def __init__(self, channel: Channel, *, has_peers: bool) -> None:
+        self._channel, self._has_peers = channel, has_peers
         self._rows, self._area_start = RowWriter(), 0
         self._mapped: dict[int, tuple[int, memoryview]] = {}  # by slot, with the file's inode
         self._has_asked = False
@@ -50,15 +52,19 @@ class BufferClient:
 
         def fetch() -> None:
             try:
-                promise.set_result(self._granted())
+                buffer = self._granted()
+                if writes_ahead:
+                    self._rows.write_ahead(buffer, *_restamped(buffer))
+                promise.set_result(buffer)
             except Exception as error:
                 promise.set_exception(error)
 
         size = self._size(common, part) + _growth(part)
+        writes_ahead = part and part.area and not self._has_peers
         if size and not self._has_asked:
             self._has_asked = True
             self._ask(size, part)
-            if sum(len(buffer) >= size + STAMP_BYTES for _, buffer in self._mapped.values()) < 2:
+            if writes_ahead or sum(len(buffer) >= size + STAMP_BYTES for _, buffer in self._mapped.values()) < 2:
                 promise = self._mapping = Future()
                 threading.Thread(target=fetch, name="covey-buffers", daemon=True).start()
 
@@ -77,8 +83,7 @@ class BufferClient:
         if not (common or part):
             return
         buffer, self._buffer = self._buffer, memoryview(b"")
-        found = bytes(buffer[-STAMP_BYTES:])
-        buffer[-STAMP_BYTES:] = os.urandom(STAMP_BYTES)
+        found, _ = _restamped(buffer)
         if common:
             common.write(buffer)
         span = tail = None
@@ -101,7 +106,7 @@ class BufferClient:
         return self._area_start + part.area.size + self._list_room(part.area)
 
     def _list_room(self, area: RowArea) -> int:
-        return area.size // _LIST_SHARE if self._lists_changes else 0
+        return area.size // _LIST_SHARE if self._has_peers else 0
 
     def _write_rows(self, area: RowArea, buffer: memoryview, found: bytes) -> PartTail:
         written = self._rows.write(area, buffer, found, BufferMark(bytes(buffer[-STAMP_BYTES:]), self._area_start))
@@ -134,6 +139,13 @@ class BufferClient:
             self._mapped[grant.slot] = (status.st_ino, buffer)
         os.close(files[0])
         return buffer
+
+
+def _restamped(buffer: memoryview) -> tuple[bytes, bytes]:
+    """Change a buffer's stamp, as has to be done before anything else in it. Return the old one and the new."""
+    old, new = bytes(buffer[-STAMP_BYTES:]), os.urandom(STAMP_BYTES)
+    buffer[-STAMP_BYTES:] = new
+    return old, new
 
 
 def _part_start(common: SnapshotPlan | None) -> int:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.elastic.training.resharding.row_area import RowArea, used_runs
+from covey.elastic.training.resharding.row_area import RecordRun, RowArea, used_runs
 from covey.elastic.training.sharding.rows import KeyedRows
 
 _BATCH_BYTES = 1 << 18  # of records, which stay in the cache while their columns are put together
@@ -19,14 +19,26 @@ class BufferMark(NamedTuple):
     start: int
 
 
-class _PastSave(NamedTuple):
-    mark: BufferMark
-    rows: dict[str, weakref.ref[KeyedRows]]
+class WrittenRecords(NamedTuple):
+    """Some stretches of an area that a save has written, each of `size` bytes."""
+
+    offsets: NDArray[np.intp]
+    size: int
 
 
 class _ChangedRows(NamedTuple):
     slots: NDArray[np.intp]
     room: NDArray[Any]  # which begins with their records
+
+
+class _SavedSet(NamedTuple):
+    rows: weakref.ref[KeyedRows]
+    runs: list[tuple[int, RecordRun]]  # as `used_runs` yields them
+
+
+class _PastSave(NamedTuple):
+    mark: BufferMark
+    sets: dict[str, _SavedSet]
 
 
 class _OpenRun(NamedTuple):
@@ -35,45 +47,59 @@ class _OpenRun(NamedTuple):
     records: NDArray[Any]  # in the buffer
 
 
-class WrittenRecords(NamedTuple):
-    """Some stretches of an area that a save has written, each of `size` bytes."""
-
-    offsets: NDArray[np.intp]
-    size: int
-
-
 class RowWriter:
     """Writes one rank's areas.
 
     The buffers alternate, so each gets the changes of two saves. Those of the save before have been kept as records,
-    since gathering rows from all over a table takes most of the time.
+    since gathering rows from all over a table is slow, and so that they can be written while the table changes.
     """
 
     def __init__(self) -> None:
         self._before_last: _PastSave | None = None
         self._last: _PastSave | None = None
-        self._last_changes: dict[str, _ChangedRows | None] = {}
+        self._last_changes: dict[str, _ChangedRows] = {}  # of the sets that had only some
 
     def write(self, area: RowArea, buffer: memoryview, found: bytes, mark: BufferMark) -> list[WrittenRecords] | None:
         """Bring the area in a buffer up to date, which had the stamp `found`. Return what has changed, if not all."""
-        held, last, last_changes = self._before_last, self._last, self._last_changes
+        last, lacking = self._last, self._lacking_in(BufferMark(found, mark.start))
         self._before_last = self._last = None  # in case this is interrupted
-        now = _PastSave(mark, {name: weakref.ref(rows) for name, rows in area.rows.items()})
-        since = [held, last] if held and last and held.mark == (found, mark.start) else []
-        memory, written, changes = np.frombuffer(buffer, np.uint8, area.size, mark.start), [], {}
+        now, written, changes = _PastSave(mark, {}), [], {}
         for name, rows in area.rows.items():
-            slots, record = rows.take_changes(), rows.schema.record()
-            runs = [
-                _OpenRun(first, run.offset, np.frombuffer(memory, record, run.records, run.offset))
-                for first, run in used_runs(area.runs[name], rows.length)
-            ]
-            is_known = since and all(save.rows.get(name) == now.rows[name] for save in since)
-            earlier = last_changes[name] if is_known and slots is not None else None
+            saved = now.sets[name] = _SavedSet(weakref.ref(rows), list(used_runs(area.runs[name], rows.length)))
+            slots, runs = rows.take_changes(), _opened(saved, rows.schema.record(), buffer[mark.start :])
+            is_known = last and name in lacking and last.sets[name].rows() is rows
+            earlier = lacking[name] if is_known and slots is not None else None
             written += [_put(earlier, run) if earlier else _copy_all(rows, run) for run in runs]
-            latest = changes[name] = None if slots is None else _gathered(rows, slots, earlier)
-            written += [_put(latest, run) for run in runs] if earlier and latest else []
+            if slots is not None:
+                changes[name] = _gathered(rows, slots, earlier)
+                written += [_put(changes[name], run) for run in runs if earlier]
         self._before_last, self._last, self._last_changes = last, now, changes
-        return written if since else None
+        return written if lacking else None
+
+    def write_ahead(self, buffer: memoryview, found: bytes, stamp: bytes) -> None:
+        """Give the next buffer the last save's changes. This reads no live rows, so training may go on meanwhile."""
+        held, last = self._before_last, self._last
+        if not (held and last):
+            return
+        lacking, self._before_last = self._lacking_in(BufferMark(found, last.mark.start)), None
+        for name, changed in lacking.items():
+            for run in _opened(last.sets[name], changed.room.dtype, buffer[last.mark.start :]):
+                _put(changed, run)
+            self._last_changes[name] = changed._replace(slots=changed.slots[:0])
+        if lacking:
+            self._before_last = held._replace(mark=BufferMark(stamp, last.mark.start))
+
+    def _lacking_in(self, mark: BufferMark) -> dict[str, _ChangedRows]:
+        """Return what a buffer lacks of the last save, for those sets of which it has all else."""
+        held, last = self._before_last, self._last
+        if not (held and last and held.mark == mark):
+            return {}
+        known = {name for name, one in held.sets.items() if name in last.sets and last.sets[name].rows == one.rows}
+        return {name: changed for name, changed in self._last_changes.items() if name in known}
+
+
+def _opened(saved: _SavedSet, record: np.dtype[Any], area: memoryview) -> list[_OpenRun]:
+    return [_OpenRun(first, at, np.frombuffer(area, record, count, at)) for first, (at, count) in saved.runs]
 
 
 def _put(changed: _ChangedRows, run: _OpenRun) -> WrittenRecords:

@@ -48,7 +48,7 @@ class Saver:
         self._capture, self._place = capture, place
         self._saves_common = os.environ["LOCAL_RANK"] == "0"
         self._has_peers = os.environ["GROUP_WORLD_SIZE"] != "1"
-        self._buffers = BufferClient(launcher.buffer_channel, lists_changes=self._has_peers)
+        self._buffers = BufferClient(launcher.buffer_channel, has_peers=self._has_peers)
         self._layout = RowLayout(world.rank)
         self._is_sharded = self._is_prepared = False
         self.metrics = MetricsBuffer(launcher.channel, world)

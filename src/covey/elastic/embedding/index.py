@@ -7,7 +7,7 @@ import numpy as np
 from covey.elastic.embedding.columns import GrowingColumn
 from covey.elastic.embedding.keys import Array, RowKeys
 
-ABSENT = -1
+ABSENT, _REMOVED = -1, -2
 _BUCKETS_FOR_A_ROW = 2
 
 
@@ -69,8 +69,10 @@ class RowIndex:
 
     def remove(self, held: IndexedKeys, slots: Array) -> None:
         """Take out the keys in these slots."""
-        neighbours = self._emptied(np.unique(self._bucket_of(held.keys_at(slots).hashes)))
-        kept = np.setdiff1d(neighbours, slots, assume_unique=True)
+        buckets = np.sort(self._bucket_of(held.keys_at(slots).hashes))
+        neighbours = self._emptied(buckets[np.diff(buckets, prepend=ABSENT) != 0])
+        self._next[slots] = _REMOVED
+        kept = neighbours[self._next.take(neighbours) != _REMOVED]
         self.add(held.keys_at(kept), kept)
 
     def _emptied(self, buckets: Array) -> Array:

@@ -57,6 +57,6 @@ nav:
       - partitions.md
       - tables.md
       - analytics.md
-  - Other training: [elastic.md, trainers.md, sharded.md, embeddings.md, launch.md, jobs.md, runtimes.md]
+  - Other training: [elastic.md, trainers.md, sharded.md, parallelize.md, embeddings.md, launch.md, jobs.md, runtimes.md]
   - On real machines: [deploy.md, dashboard.md, devices.md, device-protocol.md, scaling.md, security.md]
   - About Covey: [api.md, performance.md, reliability.md, architecture.md, CHANGELOG.md, CONTRIBUTING.md]

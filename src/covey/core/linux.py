@@ -79,6 +79,13 @@ def keep_freed_memory(most: int = 64 << 20) -> None:
         _libc.mallopt(_M_TRIM_THRESHOLD, most)
 
 
+def fix_mmap_threshold() -> None:
+    """Have glibc hand each array of 128 kB or more back to the kernel when it is freed, so that none leaves a hole."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_MMAP_THRESHOLD, 128 << 10)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 2 << 20)
+
+
 def share_one_heap() -> None:
     """Stop glibc from giving each thread a heap of its own, which then keeps its own peak."""
     if hasattr(_libc, "mallopt"):

@@ -5,7 +5,8 @@ for batch in state.batches(dataset, batch_size=256, epochs=3):
     ...
 
 `training/` runs inside the workers, and `launcher/` runs around them. `messages/` has all that they say to each other.
-`integrations/` ties other people's trainers to `training/`. `embedding/` has the table that grows.
+`integrations/` ties other people's trainers to `training/`.
+`parallel/` chooses how to train a large model. `embedding/` has the table that grows.
 """
 
 import importlib
@@ -15,16 +16,18 @@ if TYPE_CHECKING:
     from covey.elastic.embedding.table import GrowingEmbedding
     from covey.elastic.integrations.attaching import attach
     from covey.elastic.loading import load
+    from covey.elastic.parallel.plan import parallelize
     from covey.elastic.training.shards import shards
     from covey.elastic.training.state import State
 
-__all__ = ["GrowingEmbedding", "State", "attach", "load", "shards"]
+__all__ = ["GrowingEmbedding", "State", "attach", "load", "parallelize", "shards"]
 
 _HOMES = {
     "GrowingEmbedding": "embedding.table",
     "attach": "integrations.attaching",
     "State": "training.state",
     "load": "loading",
+    "parallelize": "parallel.plan",
     "shards": "training.shards",
 }
 

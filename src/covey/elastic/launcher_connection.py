@@ -50,6 +50,9 @@ class LauncherConnection:
     # The parts of a sharded snapshot that this node holds, each a file and an offset. None if its own file has all.
     parts: dict[int, tuple[int, int]] | None = None
     exchanges_parts: bool = True  # as in `BecomeWorker`
+    plans: list[str] = field(default_factory=list)  # these three as in `BecomeWorker`
+    failed_plans: list[int] = field(default_factory=list)
+    node_memory: int | None = None
     is_stateful: bool = False
     on_success: Callable[[ExitKind], None] | None = None  # called last of all, if the script exits with 0
     success: ExitKind | None = None  # once the script has ended with 0

@@ -9,6 +9,7 @@ from covey.protocol import rank_output
 
 MAX_WORKERS_ON_A_NODE = 256
 MAX_CAUSES = 20
+_MAX_PLANS = 8
 
 # Some moments of a job: the time, the samples so far with those that were done again, and the workers.
 Course = list[tuple[float, float, int]]
@@ -110,10 +111,14 @@ class TrainingRecord:
     stragglers: list[str] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)  # the launchers that have passed the node check
     course: Course = field(default_factory=list)
+    plans: list[str] = field(
+        default_factory=list
+    )  # one for each call of `elastic.parallelize`, as the workers wrote it
+    failed_plans: list[int] = field(default_factory=list)  # those under which the job has run out of memory
 
     def __post_init__(self) -> None:
         _check_numbers(self)
-        for name in ("causes", "stragglers", "checked"):  # no store takes text that is not Unicode
+        for name in ("causes", "stragglers", "checked", "plans"):  # no store takes text that is not Unicode
             setattr(self, name, [text.encode(errors="replace").decode() for text in getattr(self, name)])
 
     @classmethod
@@ -125,6 +130,18 @@ class TrainingRecord:
     def is_later_than(self, other: "TrainingRecord") -> bool:
         """Whether this is the newer record. A leader that was cut off revises its own, but starts no workers."""
         return (self.attempts, self.revision) > (other.attempts, other.revision)
+
+    def note_plan(self, number: int, text: str) -> None:
+        """Keep the plan that a script has made in its call of `elastic.parallelize` with this number."""
+        if 0 <= number <= min(len(self.plans), _MAX_PLANS - 1):
+            self.plans = [*self.plans[:number], text, *self.plans[number + 1 :]]
+            self.failed_plans = [one for one in self.failed_plans if one != number]
+            self.revision += 1
+
+    def note_out_of_memory(self) -> None:
+        """Note that the plans so far have taken too much memory."""
+        self.failed_plans = list(range(len(self.plans)))
+        self.revision += bool(self.plans)
 
     def restarts_used(self) -> int:
         """How many restarts count against `max_restarts`."""

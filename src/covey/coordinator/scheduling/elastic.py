@@ -32,6 +32,7 @@ from covey.protocol.training import TrainingRecord
 _REGROUP_SECONDS = 1.0  # for the rest of a broken generation to speak up
 _GATHER_SECONDS = 10.0  # for nodes that are starting, so that they join in one go
 _FIRST_SUSPENSION_SECONDS, _LONGEST_SUSPENSION_SECONDS = 10.0, 600.0
+_UNREPORTED_REVISIONS = 1000  # more than a leader makes to its record between two reports
 _MEMORY_GROWTH = 1.5
 _LAST_IN_LINE = 1 << 30
 
@@ -142,6 +143,9 @@ class ElasticGang(Gang):
         self._note_end(rank, exit, now)
         if replica.is_giving_way:
             elastic.shrank_at = now
+        if exit.cause is ExitCause.MEMORY and elastic.record.plans:  # its launcher may have been killed with the rest
+            elastic.record.note_out_of_memory()
+            elastic.record.revision += _UNREPORTED_REVISIONS
         elastic.is_finishing = exit.cause is ExitCause.FINISHED  # its leader is about to be done too, unless it is lost
         if exit.cause is ExitCause.FINISHED and exit.is_final:
             self._succeed()

@@ -21,6 +21,7 @@ from covey.elastic.launcher.settings import LauncherSettings
 from covey.elastic.launcher.storage.checkpoints import CheckpointFolder, arguments_in
 from covey.elastic.launcher.storage.job_memory import JobMemory
 from covey.elastic.launcher.storage.metrics_log import MetricsLog
+from covey.elastic.launcher.storage.plans import PlanFile
 from covey.elastic.launcher.storage.snapshot_buffers import SnapshotBuffers
 from covey.elastic.launcher.worker_manager import WorkerManager
 from covey.elastic.launcher.workers import secret_variables
@@ -54,6 +55,7 @@ class Launcher:
         self.buffers = SnapshotBuffers(checkpoints, settings.options.shared_memory)
         self.buffers.before_write = self._store_metrics
         self._memory = JobMemory(MetricsLog(settings.out, settings.earlier))
+        self._plans = PlanFile(self._folder, settings.earlier)
         self._manager = WorkerManager(settings, self.buffers, self._memory)
         self._arguments = arguments.recorded(settings.args, secret_variables.values())
         masking.set_secrets(secret_variables.all_secrets(settings.args))
@@ -163,6 +165,7 @@ class Launcher:
             await self._until(lambda: self._restored >= number or (self._carried >= number and not needs_files))
             for folder in filter(None, (self._folder, self._settings.earlier)):
                 self._memory.queues.load(folder)
+            self._plans.load_into(self._memory.record)
             await self.buffers.check_latest()
             await self.buffers.look_on_disk()
             self._check_arguments()
@@ -280,6 +283,9 @@ class Launcher:
 
     async def _store_metrics(self) -> None:
         if self.buffers.writes:
+            if self.record.plans:  # here, since this comes before each checkpoint
+                async with self._storing:
+                    await asyncio.to_thread(self._plans.store, self.record)
             await self._memory.metrics.store(self.buffers.latest.id.step if self.buffers.latest else 0)
 
     async def _store_queues(self) -> None:

@@ -39,6 +39,7 @@ from covey.elastic.messages.peers import (
     RankEnded,
     RankFailed,
     RankMetrics,
+    RankPlan,
     RankShardAnswer,
     RankShardRequest,
     SnapshotId,
@@ -213,6 +214,8 @@ class GenerationLeader:
         record, most, indices = self._memory.record, self._options.max_restarts, range(len(self._workers))
         self.peers.tell_all(AbortWorkers(dumps_stacks=failure.cause is ExitCause.HANG))
         self._ready = await self._await_ready(indices)
+        if failure.cause is ExitCause.MEMORY:
+            record.note_out_of_memory()
         settled = self._clock.now() + _SETTLE_SECONDS * (record.restarts_used() >= most and len(indices) > 1)
         while self._clock.now() < settled:
             await self._next()
@@ -294,6 +297,8 @@ class GenerationLeader:
                 holders=list(holders),
                 between_failures=None if is_probe else between_failures(self._memory.record),
                 script_checkpoint=script_checkpoint,
+                plans=self._memory.record.plans,
+                failed_plans=self._memory.record.failed_plans,
             )
             self.peers.connections[index].send(start)
 
@@ -308,6 +313,8 @@ class GenerationLeader:
                 self._ready[index] = message
             case RankShardRequest(rank, request):
                 self._hand_out_shard(self.peers.connections[index], rank, request)
+            case RankPlan(number, text):
+                self._memory.record.note_plan(number, text)
             case RankMetrics(lines):
                 self._memory.metrics.add(lines.encode(errors="replace"), overrides=False)
             case FilesListed() | FilesFetched():

@@ -41,6 +41,7 @@ class LauncherSettings(Message):
     serves_state: bool = True  # to other launchers. False if anyone could pass for one, as with no key
     checks_arguments: bool = True  # against those of the checkpoint. Each node's command may have its own
     checks_files_since: float | None = None  # no node may lack a checkpoint that the script wrote after this time
+    memory: int | None = None  # that the job may use here, if it has asked for an amount
     timeouts: LauncherTimeouts = field(default_factory=LauncherTimeouts.from_environment)
 
     def listen(self, port: int) -> socket.socket:

@@ -201,6 +201,7 @@ class WorkerManager:
                 self._settings.grace,
                 self._output.relay_for(start),
                 is_relayed,
+                self._settings.memory,
             )
             try:
                 abort = await asyncio.wait_for(_next_order(orders, AbortWorkers), _SPARES_AFTER_SECONDS)

@@ -242,6 +242,14 @@ class RankMetrics(ToLeader):
 
 
 @dataclass(frozen=True)
+class RankPlan(ToLeader):
+    """A worker's `PlanMade`, which its launcher passes on."""
+
+    number: int
+    text: str
+
+
+@dataclass(frozen=True)
 class RankEnded(ToLeader):
     """A rank's script has ended with 0."""
 
@@ -291,6 +299,8 @@ class StartWorkers(FromLeader):
     holders: list[MemberAddress]  # of that snapshot
     between_failures: float | None
     script_checkpoint: ScriptCheckpoint | None = None  # that a member must see, unless it has written one itself
+    plans: list[str] = field(default_factory=list)  # these two as in `TrainingRecord`
+    failed_plans: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.snapshot and not self.holders:

@@ -1,7 +1,7 @@
 """The messages between a launcher and the processes that it starts: the warm parent, and the workers forked from it."""
 
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 from covey.elastic.messages.codec import Message
@@ -83,6 +83,9 @@ class BecomeWorker(ToWorker):
     relayed_size: int | None = None
     held_parts: int | None = None  # how many `PartHeld` follow, or None if the snapshot's own file has all of it
     exchanges_parts: bool = True  # this launcher can copy sharded snapshots to others
+    plans: list[str] = field(default_factory=list)  # these two as in `TrainingRecord`
+    failed_plans: list[int] = field(default_factory=list)
+    node_memory: int | None = None  # the job's `--memory`
 
 
 @dataclass(frozen=True)
@@ -148,6 +151,14 @@ class ForkStarted(FromWorker):
 @dataclass(frozen=True)
 class ScriptIsStateful(FromWorker):
     """The script has a State or takes shards, and so shows its progress."""
+
+
+@dataclass(frozen=True)
+class PlanMade(FromWorker):
+    """The plan of the script's call of `elastic.parallelize` with this number, for the job to remember."""
+
+    number: int
+    text: str
 
 
 @dataclass(frozen=True)

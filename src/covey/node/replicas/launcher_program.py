@@ -94,6 +94,7 @@ class LauncherProgram(Program):
             host=host,
             earlier=self._earlier,
             names_ranks=True,
+            memory=self.pool.memory,
             resumes=order.resumes,
             sharing=self._share(context.scratch) if job.max_nodes > 1 else None,
         )

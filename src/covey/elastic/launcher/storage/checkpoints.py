@@ -14,7 +14,7 @@ from covey.core.secrets import arguments
 from covey.core.storage import files
 from covey.core.storage.blobs import PIECE_BYTES, digest_of
 from covey.elastic.header import read_header, reading
-from covey.elastic.launcher.storage import queues
+from covey.elastic.launcher.storage import plans, queues
 from covey.protocol.job_files import metrics_files
 
 _NAME = re.compile(r"step-(\d{10,})-([0-9a-f]{16})\.safetensors")
@@ -73,7 +73,8 @@ def latest_files(folder: Path, words: Sequence[str] | None, secrets: Iterable[st
             before = arguments_in(found[1])
     if words is not None:
         arguments.check_unchanged(before, arguments.recorded(words, secrets))
-    return [*([found[0].path, *metrics_files.listed(folder)[:1]] if found else []), *folder.glob(queues.FILE)]
+    saved = [found[0].path, *metrics_files.listed(folder)[:1], *folder.glob(plans.FILE)] if found else []
+    return [*saved, *folder.glob(queues.FILE)]
 
 
 class CheckpointFolder:

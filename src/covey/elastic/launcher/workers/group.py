@@ -4,6 +4,7 @@ import asyncio
 import signal
 import socket
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from covey.core import linux
@@ -23,6 +24,7 @@ from covey.elastic.messages.peers import (
     RankEnded,
     RankFailed,
     RankMetrics,
+    RankPlan,
     RankReading,
     RankShardRequest,
     SnapshotId,
@@ -41,6 +43,7 @@ from covey.elastic.messages.workers import (
     LoopAndStep,
     MetricsLogged,
     PartHeld,
+    PlanMade,
     ProbePassed,
     ScriptExiting,
     ScriptIsStateful,
@@ -70,6 +73,7 @@ class WorkerGroup:
         grace: float,
         output: OutputRelay,
         is_relayed: bool = False,
+        node_memory: int | None = None,
     ) -> None:
         self._grace, self._output = grace, output
         self._start, self._buffers, self._tell = start, buffers, tell
@@ -103,6 +107,7 @@ class WorkerGroup:
             order = BecomeWorker(
                 start.is_probe, variables, start.between_failures, relayed_size, part_count, parts.is_possible
             )
+            order = replace(order, plans=start.plans, failed_plans=start.failed_plans, node_memory=node_memory)
             fork.channel.send(order, [held.fd] if held else [])
         for fork in self.forks.values():
             for rank, extent in extents.items():
@@ -195,6 +200,8 @@ class WorkerGroup:
                 self._tell(RankMetrics(lines, is_leftover))
             case SnapshotRelayed(size, part_count) if self._start.snapshot:
                 self._buffers.commit(self._start.snapshot, size, part_count=part_count)
+            case PlanMade(number, text):
+                self._tell(RankPlan(number, text))
             case ShardRequest():
                 self._tell(RankShardRequest(rank, message))
             case LastSaveRequest(position):

@@ -90,6 +90,7 @@ def serve(
         channel, Channel(buffer_fd), ProgressCounters(progress_fd), snapshot, order.between_failures, invocation
     )
     launcher.relayed_size, launcher.exchanges_parts = order.relayed_size, order.exchanges_parts
+    launcher.plans, launcher.failed_plans, launcher.node_memory = order.plans, order.failed_plans, order.node_memory
     if order.held_parts is not None:
         launcher.parts = _receive_parts(channel, order.held_parts)
     launcher_connection.current = launcher

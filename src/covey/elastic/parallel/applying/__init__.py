@@ -1,0 +1,1 @@
+"""Changing a model in place to suit a choice. Start at `distributing.py`."""

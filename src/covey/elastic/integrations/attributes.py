@@ -19,6 +19,7 @@ _FRAMEWORKS = (
     *("torch.nn.modules.module", "torchmetrics.", "lightning.", "pytorch_lightning.", "lightning_fabric."),
     *("transformers.trainer", "transformers.integrations.", "transformers.utils."),
 )
+_TABLES = "covey.elastic.embedding."
 _STEERED = {"training", "_hparams", "_automatic_optimization"}
 
 
@@ -135,6 +136,8 @@ class HookAttributes:
             reserved = _set_by_frameworks(owner.__class__)
             states = vars(owner).get("_defaults", ())  # of a torchmetric
             for name, value in list(vars(owner).items()):
+                if type(value).__module__.startswith(_TABLES):  # whose state is in the model's state dict
+                    continue
                 if name not in reserved and name not in states and not (callable(value) and inspect.isroutine(value)):
                     yield f"{where}.{name}", value
 

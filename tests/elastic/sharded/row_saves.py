@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from hashlib import sha256
 
 import numpy as np
 
@@ -82,16 +83,16 @@ class SavingNode(Node):
             await asyncio.wrap_future(self.client._mapping)
 
 
-def bytes_of(rows):
-    """What a full save has of these rows."""
+def digest_of(rows):
+    """A digest of what a full save has of these rows. pytest would take minutes to show a difference in the bytes."""
     records = [np.empty(0, rows.schema.record())]
     for piece in rows.pieces():
         records.append(np.empty(len(piece["ids"]), rows.schema.record()))
         for name, column in piece.items():
             records[-1][name] = column
-    return b"".join(one.tobytes() for one in records)
+    return sha256(b"".join(one.tobytes() for one in records)).hexdigest()
 
 
-def bytes_in(part, name, rows):
+def digest_in(part, name, rows):
     pieces = read_records(part.file.fd, part.start, DeferredRows(name, rows.schema))
-    return b"".join(records.tobytes() for records in pieces)
+    return sha256(b"".join(records.tobytes() for records in pieces)).hexdigest()

@@ -48,7 +48,7 @@ CHANGES = st.lists(st.tuples(ACTIONS, st.sampled_from("ab"), st.sampled_from([1,
 @given(st.lists(CHANGES, min_size=6, max_size=10), st.sampled_from([7, 256, 100_000]))
 def test_any_changes_and_saves_give_the_rows_of_a_full_save(tmp_path_factory, world, between_saves, block_rows):
     from covey.elastic.training.sharding.row_copies import PlainRows
-    from tests.elastic.sharded.row_saves import RandomRows, bytes_in, bytes_of
+    from tests.elastic.sharded.row_saves import RandomRows, digest_in, digest_of
 
     async def main():
         tables, other, before = {"a": RandomRows(64, block_rows, 0), "b": RandomRows(1, 50, 1)}, b"", {}
@@ -72,12 +72,12 @@ def test_any_changes_and_saves_give_the_rows_of_a_full_save(tmp_path_factory, wo
                         for node in nodes:
                             node.buffers._most_memory = 0
                 await save(*[saved | {"other": other}, theirs][:world])
-                now = {name: bytes_of(rows) for name, rows in saved.items()}
+                now = {name: digest_of(rows) for name, rows in saved.items()}
                 for node in nodes:
                     assert len(node.buffers.held()) == (world if before else 1)
                     for held, expected in zip(node.buffers.held(), (now, before), strict=False):
                         part = held.all_parts()[0]
-                        assert {name: bytes_in(part, name, rows) for name, rows in saved.items()} == expected
+                        assert {name: digest_in(part, name, rows) for name, rows in saved.items()} == expected
                 before = now
 
     asyncio.run(main())
@@ -86,7 +86,7 @@ def test_any_changes_and_saves_give_the_rows_of_a_full_save(tmp_path_factory, wo
 def test_a_growing_table_costs_its_changes_to_save_and_to_copy(tmp_path, monkeypatch):
     from covey import elastic
     from covey.elastic.training.saving.row_writer import RowWriter
-    from tests.elastic.sharded.row_saves import RandomRows, bytes_in, bytes_of
+    from tests.elastic.sharded.row_saves import RandomRows, digest_in, digest_of
 
     write, written = RowWriter.write, []
 
@@ -111,7 +111,7 @@ def test_a_growing_table_costs_its_changes_to_save_and_to_copy(tmp_path, monkeyp
                 nodes[1].received = 0
             assert len(sizes) > 3, "the buffers have never had to grow"
             assert max(*written[4:], *received[2:]) < tables[0].saved_bytes() / 20
-            assert bytes_in(nodes[1].buffers.latest.copies[0], "rows", tables[0]) == bytes_of(tables[0])
+            assert digest_in(nodes[1].buffers.latest.copies[0], "rows", tables[0]) == digest_of(tables[0])
             await nodes[0].buffers.flush()
         return {id for rows in tables for piece in rows.pieces() for id in piece["ids"].tolist()}
 

@@ -22,12 +22,12 @@ import torch.distributed.optim
 from torch import nn
 
 from covey.core import linux
-from covey.elastic.parallel.applying.distributing import distribute
+from covey.elastic.parallel.applying.distributing import KEPT_BYTES, distribute
 from covey.elastic.parallel.applying.first_values import FirstValues
 from covey.elastic.parallel.deciding.facts import Choice
 from covey.elastic.parallel.plan import parallelize
 
-RANKS, DEPTH, FINALISTS = 2, 6, 2
+RANKS, DEPTH, FINALISTS = 2, 6, 3
 # Each model's block, the shape of a sample, and a rank's samples in a step.
 MODELS: dict[str, tuple[Any, tuple[int, ...], int]] = {
     "transformer": (lambda: nn.TransformerEncoderLayer(64, 2, 256, 0.0, "gelu", batch_first=True), (64, 64), 64),
@@ -69,7 +69,7 @@ def train(plan: Choice | int, steps: int, rank: int, store: Path) -> None:
             plan.micro_batch,
         )
         if not plan.fixes_mmap_threshold:
-            linux.keep_freed_memory()
+            linux.keep_freed_memory(KEPT_BYTES)
     else:
         made = parallelize(
             model, optimizer=optimizer_of, trial=loss_of, memory=plan, batch_size=RANKS * share, precision="float32"
@@ -102,19 +102,20 @@ def measured(plan: Choice | int, steps: int) -> PlanResult:
     return result
 
 
-parts = ("ddp", "zero", "fsdp"), (0, DEPTH // 2, DEPTH), (share, share // 2, share // 4), (False, True)
+parts = ("ddp", "zero", "fsdp"), (0, DEPTH), (share, share // 2, share // 4), (False, True)
 grid = [
     Choice(sharding, RANKS if sharding == "fsdp" else 1, "float32", blocks, size, is_fixed)
     for sharding, blocks, size, is_fixed in itertools.product(*parts)
 ]
-tried = {choice: measured(choice, 3) for choice in grid}
+tried = {choice: measured(choice, 2) for choice in grid}
 by_speed = sorted(tried, key=tried.__getitem__)
 # The tight budget is halfway from the leanest plan to the plain one: DDP, with the whole batch at once.
 least, plain = min(one.peak for one in tried.values()), tried[grid[0]].peak
 figures = {}
 for name, budget in {"tight": int((least + plain) / 2), "ample": int(2 * plain)}.items():
     # The best of many short timings has been lucky, so the first few are timed again, as the chosen plan is.
-    finalists = [choice for choice in by_speed if tried[choice].peak <= budget][:FINALISTS]
-    chosen, fastest = measured(budget, 9), min(measured(choice, 9) for choice in finalists)
+    again = (measured(choice, 7) for choice in by_speed if tried[choice].peak <= budget)
+    fastest = min(itertools.islice((one for one in again if one.peak <= budget), FINALISTS))
+    chosen = measured(budget, 7)
     figures[name] = {"time": chosen.seconds / fastest.seconds, "memory": chosen.peak / budget}
 print(json.dumps(figures))

@@ -110,7 +110,7 @@ def parallelize(
     made_optimizer, lockstep = distributing.distribute(model, optimizer, made.choice, made.blocks, first_values, device)
     _FIXED.append(made.choice.fixes_mmap_threshold)
     if device.type == "cpu" and not any(_FIXED):
-        linux.keep_freed_memory()  # which is where glibc's own threshold moves to
+        linux.keep_freed_memory(distributing.KEPT_BYTES)
     return ParallelPlan(model, made_optimizer, device, made, lockstep)
 
 

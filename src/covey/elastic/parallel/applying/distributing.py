@@ -19,6 +19,8 @@ from covey.elastic.parallel.applying.sharded_model import ShardedModelHooks
 from covey.elastic.parallel.deciding.facts import HALF, Choice
 from covey.elastic.training.sharding.optimizers import parameters_of
 
+KEPT_BYTES = 2**31 - 1  # of the heap, under a plan that has room for it: all, since the next step needs it again
+
 
 def autocast(device: Any, precision: str) -> Any:
     """Return the context for a forward pass. Its cache would keep a copy of each weight that FSDP2 has let go of."""

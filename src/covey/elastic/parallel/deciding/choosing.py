@@ -109,7 +109,7 @@ class PlanChooser:
         return costs.fits(self.model, self.hardware, self.budget, choice)
 
     def _fitting(self) -> list[Choice]:
-        return [self._grown(choice) for choice in self._smallest() if self._fits(choice)]
+        return [one for choice in self._smallest() if self._fits(choice) for one in self._grown(choice)]
 
     def _smallest(self) -> Iterator[Choice]:
         """Every choice that the pins allow, at its least micro-batch. The plainest come first, and so win a tie."""
@@ -121,15 +121,17 @@ class PlanChooser:
         for (sharding, shards), precision, blocks, is_fixed in parts:
             yield Choice(sharding, shards, precision, blocks, size, is_fixed)
 
-    def _grown(self, choice: Choice) -> Choice:
-        """Give a choice that fits the largest micro-batch that is of use."""
+    def _grown(self, choice: Choice) -> list[Choice]:
+        """Give a choice that fits its largest useful micro-batch, and the largest whose tensors glibc would reuse."""
         if self.pins.micro_batch:
-            return choice
+            return [choice]
         sizes = range(choice.micro_batch, self._most_micro_batch(choice) + 1)
         size = sizes[bisect.bisect(sizes, False, key=lambda one: not self._fits(replace(choice, micro_batch=one))) - 1]
+        in_heap = bisect.bisect(sizes, costs.MOST_HEAP_BYTES, key=self.model.passes[choice.precision].largest.at)
+        found = [size, min(size, sizes[in_heap - 1])] if in_heap and not self.hardware.is_gpu else [size]
         if self.pins.batch_size:  # as many passes, of even sizes
-            size = math.ceil(self._share / math.ceil(self._share / size))
-        return replace(choice, micro_batch=size)
+            found = [math.ceil(self._share / math.ceil(self._share / one)) for one in found]
+        return [replace(choice, micro_batch=one) for one in dict.fromkeys(found)]
 
     def _most_micro_batch(self, choice: Choice) -> int:
         if self.pins.batch_size:
@@ -216,7 +218,8 @@ class PlanChooser:
             return "as pinned"
         if self.pins.batch_size:
             return f"for {counted(int(self._passes(choice)), 'piece')} of a rank's {counted(self._share, 'sample')}"
-        why = "a larger one gains little" if choice.micro_batch == self._most_micro_batch(choice) else "no more fit"
+        has_room = self._fits(replace(choice, micro_batch=choice.micro_batch + 1))
+        why = "a larger one gains little" if has_room else "no more fit"
         return f"since {why}. With no batch_size=, times are for {ASSUMED_SHARE} samples on a rank"
 
     def _least_memory(self) -> int:

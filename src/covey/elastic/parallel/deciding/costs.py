@@ -7,7 +7,8 @@ from functools import lru_cache
 from covey.elastic.parallel.deciding.facts import Choice, ModelProfile, NetworkSpeed, RankBudget, RankHardware
 
 BUCKET_BYTES = 1 << 20  # smaller gradients are averaged together
-_RESERVE_BYTES, _RESERVE_SHARE = 24 << 20, 0.03  # for kernels' workspaces, code that is yet to load, and the State
+MOST_HEAP_BYTES = 32 << 20  # glibc takes any larger tensor fresh from the kernel
+_RESERVE_BYTES, _RESERVE_SHARE = 12 << 20, 0.03  # for kernels' workspaces, code that is yet to load, and the State
 _CHECKPOINT_SECONDS = 5e-4  # Python's own time, for each block
 _FSDP_BLOCK_SECONDS, _FSDP_WEIGHT_SECONDS = 1e-3, 1.5e-4
 _ALLOCATED_OVER_SAVED = 3  # all that a forward and a backward pass allocate
@@ -33,7 +34,7 @@ def lasting_memory(model: ModelProfile, hardware: RankHardware, choice: Choice) 
     # buffers of two reductions. gloo copies what it gathers or reduces once more.
     root, block = model.weights - sum(model.blocks), max(model.blocks, default=0)
     copies = 0 if hardware.is_gpu else 1
-    return held + 2 * root + max((5 + copies) * block, copies * root + 2 * block)
+    return held + 2 * root + max((4 + copies) * block, copies * root + 2 * block)
 
 
 def peak_memory(model: ModelProfile, hardware: RankHardware, choice: Choice, working: float | None = None) -> int:
@@ -45,7 +46,7 @@ def peak_memory(model: ModelProfile, hardware: RankHardware, choice: Choice, wor
     if hardware.is_gpu:
         peak += 0.1 * working  # the allocator's blocks that are too small to use
     elif not choice.fixes_mmap_threshold:  # freed tensors leave holes in the heap, which FSDP's buffers fit badly
-        peak += 1.5 * working + (5 * model.weights if choice.shards > 1 else sum(model.trained))
+        peak += working + (8 * model.weights if choice.shards > 1 else 1.5 * sum(model.trained))
     return math.ceil(peak * (1 + _RESERVE_SHARE)) + _RESERVE_BYTES
 
 
@@ -78,10 +79,11 @@ def step_seconds(model: ModelProfile, hardware: RankHardware, choice: Choice, sh
     update = updated * model.update_seconds
     if choice.sharding == "zero":
         update += _sending(hardware.network, len(model.trained) / 2, gradients / 2)
-    if choice.fixes_mmap_threshold:
+    if choice.fixes_mmap_threshold or profile.largest.at(size) > MOST_HEAP_BYTES:
         saved = profile.saved_outside.at(size) + sum(block.saved.at(size) for block in profile.blocks + recomputed)
-        gathered = 7 * model.weights * (choice.shards > 1)
-        one += (_ALLOCATED_OVER_SAVED * saved + gradients + gathered) * hardware.fault_seconds
+        one += _ALLOCATED_OVER_SAVED * saved * hardware.fault_seconds
+    if choice.fixes_mmap_threshold:
+        one += (gradients + 7 * model.weights * (choice.shards > 1)) * hardware.fault_seconds
         update += model.state_ratio * updated * hardware.fault_seconds
     return passes * one + update
 

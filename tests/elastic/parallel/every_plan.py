@@ -76,6 +76,7 @@ def check_training(make, data, loss, **pins):
 for sharding, checkpointing in zip(("ddp", "zero", "hybrid", "fsdp"), itertools.cycle((True, False))):
     check_training(models.Gpt, *TEXT, sharding=sharding, checkpointing=not checkpointing, micro_batch=2)
     sharded = check_training(models.Awkward, *POINTS, sharding=sharding, checkpointing=checkpointing)
+check_training(models.in_place, *TEXT, sharding="fsdp", checkpointing=False)
 
 # A model on the meta device gets the same values under each plan.
 firsts = []

@@ -56,6 +56,11 @@ class Awkward(nn.Module):
         return self.last(hidden) + (self.rare(hidden) * is_rare if is_rare.any() else 0)
 
 
+def in_place():
+    """A linear layer returns a view, and this changes it."""
+    return nn.Sequential(nn.Embedding(VOCABULARY, 8), nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Linear(8, VOCABULARY))
+
+
 def gpt2():
     import transformers
 

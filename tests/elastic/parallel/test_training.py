@@ -9,7 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.cluster import SHORT_TIMEOUTS
 from tests.elastic import mortal
+from tests.elastic.launcher.test_nodes import join, launch
+from tests.processes import wait_until
 from tests.runtimes.services import free_port
 
 pytestmark = pytest.mark.services
@@ -138,3 +141,45 @@ def test_a_restart_keeps_the_plan_and_a_resize_or_a_lack_of_memory_changes_it(co
         optimizer.step()
     assert reports[0]["loss"] < 3.5  # from 4.2
     torch.testing.assert_close(elastic.load(covey.folder / "out")["model"], alone.state_dict(), atol=1e-4, rtol=1e-3)
+
+
+ON_NODES = """
+import time
+import torch, torch.distributed as dist
+from covey import elastic
+
+dist.init_process_group("gloo")
+has_both = dist.get_world_size() == 4
+plan = elastic.parallelize(
+    torch.nn.Linear(4, 1),
+    optimizer=lambda weights: torch.optim.SGD(weights, 0.1),
+    trial=lambda model, size: model(torch.ones(size, 4)).sum(),
+    sharding="hybrid",
+    precision="bfloat16" if has_both else None,
+)
+state = elastic.State(model=plan.model, optimizer=plan.optimizer, save_every=1)
+for step in state.steps(10_000 if has_both else state.step + 30):
+    rows = torch.randn(32, 4)
+    plan.optimizer.zero_grad()
+    with plan.autocast():
+        loss = (plan.model(rows) - rows[:, :1]).square().mean()
+    loss.backward()
+    plan.optimizer.step()
+    if has_both:
+        print("has saved" * (step == 5), end="\\n" * (step == 5))
+        time.sleep(0.2)
+assert loss < 0.01
+print("ended with", plan.sharding, plan.precision)
+"""
+
+
+def test_the_precision_outlives_the_leading_node(covey, cluster):
+    join(cluster.start_server(timeouts=SHORT_TIMEOUTS), "a", "b")
+    job = launch(cluster, "--nnodes=1:2", "--nproc-per-node=2", "--memory=4G", covey.write("job/train.py", ON_NODES))
+    wait_until(lambda: "has saved" in cluster.job_log(job), 90)
+    cluster.kill(cluster.nodes[re.findall(r"starting 4 workers on (\w)", cluster.job_log(job))[-1]])
+    cluster("wait", job)
+    said = cluster.job_log(job)
+    assert "hybrid sharding in groups of 2" in said
+    assert "of its 1.8G (its share of the job's --memory)" in said
+    assert "ended with fsdp bfloat16" in said

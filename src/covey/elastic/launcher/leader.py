@@ -315,6 +315,7 @@ class GenerationLeader:
                 self._hand_out_shard(self.peers.connections[index], rank, request)
             case RankPlan(number, text):
                 self._memory.record.note_plan(number, text)
+                self.peers.tell_all(Heartbeat(False, self._memory.record))  # now, so that no snapshot is there first
             case RankMetrics(lines):
                 self._memory.metrics.add(lines.encode(errors="replace"), overrides=False)
             case FilesListed() | FilesFetched():

@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves, tree_map
 
 from covey.core.errors import UsageError
 from covey.elastic.parallel.applying.lockstep import LockstepCheck
@@ -22,6 +23,7 @@ class ShardedModelHooks:
         for unit in (*blocks, model):
             own = {key: names[one] for key, one in unit.named_parameters() if unit is not model or one not in in_blocks}
             self._watch(unit, own)
+            unit.register_forward_hook(_without_views, prepend=True)
         # Ranks that left out different weights would otherwise reduce buffers of different sizes.
         self._fills_unused = hasattr(model, "set_reduce_scatter_unused_params")
         if self._fills_unused:
@@ -58,6 +60,20 @@ class ShardedModelHooks:
             self.lockstep.note_training()
         else:
             self.lockstep.meet("evaluates the model")
+
+
+def _without_views(_unit: Any, _inputs: object, outputs: Any) -> Any:
+    """FSDP2 begins a backward pass from a hook on the outputs, which a view loses if it is changed in place."""
+
+    def is_view(one: object) -> bool:
+        return isinstance(one, torch.Tensor) and one.requires_grad and one._is_view()
+
+    def own(one: Any) -> Any:
+        if not is_view(one):
+            return one
+        return torch.ops.aten._unsafe_view(one, one.shape) if one.is_contiguous() else one.clone()
+
+    return tree_map(own, outputs) if any(map(is_view, tree_leaves(outputs))) else outputs
 
 
 def _forbid_pickling(_model: Any, state: dict[str, Any], *_: object) -> None:

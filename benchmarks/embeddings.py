@@ -13,6 +13,7 @@ _NAMES = {
     "large": "Covey, 10M rows",
     "plain": "nn.Embedding on mapped ids, 1M rows",
     "torchrec": "TorchRec's managed collisions, 1M rows",
+    "rarely": "The same, remapping every 100 steps",
 }
 
 
@@ -27,6 +28,7 @@ def measure() -> list[Figure]:
     return [
         *(Figure(f"Look-up and update: {name}", speed, "{:.2f}M ids/s") for name, speed in speeds.items()),
         ratio("Covey over TorchRec", found["torchrec"] / found["small"], Target(low=10)),
+        Figure("Covey over TorchRec that remaps every 100 steps", found["rarely"] / found["small"], "{:.2f}x"),
         ratio("Covey over nn.Embedding", found["plain"] / found["small"], Target(low=0.5)),
         ratio("A step at 10M rows over one at 1M", found["large"] / found["small"], Target(0.7, 1.3)),
         ratio("Peak memory at 10M rows over their values and state", found["memory"], Target(high=1.5)),

@@ -120,6 +120,13 @@ def test_criteos_cells(load):
     assert found["C26"] == [-1, 0xAB12CD, 0xAB12CD, -1, 0x68FD1E64, 0x68FD1E64]
 
 
+def test_a_word_has_one_id_however_its_accents_are_composed_and_shares_it_with_no_other(load):
+    words = ["caf\u00e9".encode(), "CAFE\u0301".encode(), b"caf\xe8", b"caf\xea"]
+    found = load({"day_0": b"".join(b"\t".join([b"1"] * 14 + [word] * 26) + b"\n" for word in words)})["C1"]
+    assert found[0] == found[1]
+    assert len(set(found)) == 3
+
+
 def test_ids_keep_all_their_bits(load):
     users = [2**63 - 1, 2**63 - 2, -(2**63), 0]
     assert load({"file": "".join(f"{user},7.0,4,900\n" for user in users)})["user"] == users

@@ -1,6 +1,7 @@
 """Look-ups and Adagrad updates on Zipf-distributed ids, in one process. Prints its figures as JSON.
 
-`covey` times Covey's table at two sizes and torch's `nn.Embedding`, step by step in turn. `torchrec` times TorchRec's.
+`covey` times Covey's table at two sizes and torch's `nn.Embedding`, in turn. `torchrec` times TorchRec's. Each has a
+row for every id before it is timed, and is checked afterwards.
 """
 
 import json
@@ -8,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import numpy as np
 import torch
@@ -16,8 +17,10 @@ import torch
 DIM, BATCH, LR, EXPONENT = 16, 65_536, 0.05, 1.1
 SMALL, LARGE = 1_000_000, 10_000_000
 WARM_UP = 5
+RARELY = 100  # steps from one of TorchRec's remappings to the next, in its quicker setting
+GRADIENT = torch.randn(BATCH, DIM, generator=torch.Generator().manual_seed(0))
 
-Step = Callable[[torch.Tensor], None]
+Step = Callable[[torch.Tensor], torch.Tensor]  # looks ids up, updates their rows, and returns the vectors
 
 
 def zipf(rows: int, steps: int) -> list[torch.Tensor]:
@@ -32,8 +35,21 @@ def raw(numbers: torch.Tensor) -> torch.Tensor:
     return numbers * 0x2545F4914F6CDD1D & (2**62 - 1)
 
 
-def backward(vectors: torch.Tensor, gradient: torch.Tensor = torch.randn(BATCH, DIM)) -> None:  # noqa: B008
-    vectors.backward(gradient)
+def fill(step: Step, rows: int, steps: int = 0) -> None:
+    """Show a table each id, in at least so many steps."""
+    for start in range(0, max(rows, steps * BATCH), BATCH):
+        step(raw(torch.arange(start, start + BATCH) % rows))
+
+
+def check(name: str, step: Step, ids: torch.Tensor) -> None:
+    """Refuse a contender whose ids share rows, or whose rows do not move against their gradients."""
+    distinct, places = ids.unique(return_inverse=True)
+    before = step(ids).detach()
+    moved = step(ids).detach() - before
+    gradients = torch.zeros(len(distinct), DIM).index_add_(0, places, GRADIENT)[places]
+    own, learning = len(before.unique(dim=0)) / len(distinct), ((moved * gradients).sum(1) < 0).float().mean().item()
+    if min(own, learning) < 0.99:
+        sys.exit(f"{name} has not done the work: {own:.0%} of ids have a row of their own, and {learning:.0%} learn")
 
 
 def resident() -> dict[str, int]:
@@ -46,12 +62,13 @@ def growing(rows: int) -> Step:
 
     table = elastic.GrowingEmbedding(DIM, optimizer="adagrad", lr=LR)
 
-    def step(ids: torch.Tensor) -> None:
-        backward(table(ids))
+    def step(ids: torch.Tensor) -> torch.Tensor:
+        vectors = table(ids)
+        vectors.backward(GRADIENT)
         table.step()
+        return vectors
 
-    for start in range(0, rows, BATCH):
-        step(raw(torch.arange(start, start + BATCH) % rows))
+    fill(step, rows)
     assert table.count() == rows
     return step
 
@@ -60,10 +77,12 @@ def plain(rows: int) -> Step:
     table = torch.nn.Embedding(rows, DIM, sparse=True)
     optimizer = torch.optim.Adagrad(table.parameters(), LR)
 
-    def step(numbers: torch.Tensor) -> None:
+    def step(numbers: torch.Tensor) -> torch.Tensor:
         optimizer.zero_grad()
-        backward(table(numbers))
+        vectors = table(numbers)
+        vectors.backward(GRADIENT)
         optimizer.step()
+        return vectors
 
     return step
 
@@ -82,17 +101,19 @@ def managed(rows: int, eviction_interval: int) -> Step:
     table = ManagedCollisionEmbeddingCollection(embeddings, mappings)
     optimizer, lengths = torch.optim.Adagrad(table.parameters(), LR), torch.ones(BATCH, dtype=torch.int64)
 
-    def step(ids: torch.Tensor) -> None:
+    def step(ids: torch.Tensor) -> torch.Tensor:
         optimizer.zero_grad()
-        vectors, _ = table(KeyedJaggedTensor(["id"], ids, lengths=lengths))
-        backward(vectors["id"].values())
+        vectors = table(KeyedJaggedTensor(["id"], ids, lengths=lengths))[0]["id"].values()
+        vectors.backward(GRADIENT)
         optimizer.step()
+        return vectors
 
+    fill(step, rows, eviction_interval)
     return step
 
 
-def timed(contenders: dict[str, tuple[Step, list[torch.Tensor]]]) -> dict[str, float]:
-    """The median seconds of a step. They take turns of ten steps, so that a noisy machine treats all alike."""
+def timed(contenders: dict[str, tuple[Step, list[torch.Tensor]]]) -> dict[str, list[float]]:
+    """The seconds of each step. They take turns of ten steps, so that a noisy machine treats all alike."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for start in range(0, min(len(batches) for _, batches in contenders.values()), 10):
         for name, (step, batches) in contenders.items():
@@ -100,7 +121,9 @@ def timed(contenders: dict[str, tuple[Step, list[torch.Tensor]]]) -> dict[str, f
                 began = time.perf_counter()
                 step(batch)
                 seconds[name].append(time.perf_counter() - began)
-    return {name: median(times[WARM_UP:]) for name, times in seconds.items()}
+    for name, (step, batches) in contenders.items():
+        check(name, step, batches[0])
+    return {name: times[WARM_UP:] for name, times in seconds.items()}
 
 
 def ours(steps: int = 200) -> dict[str, float]:
@@ -114,12 +137,16 @@ def ours(steps: int = 200) -> dict[str, float]:
         "large": (large, list(map(raw, many))),
         "plain": (plain(SMALL), few),
     }
-    return {"memory": memory, **timed(contenders)}
+    return {"memory": memory, **{name: median(times) for name, times in timed(contenders).items()}}
 
 
 def theirs(steps: int = 30) -> dict[str, float]:
-    # At an interval of 1 a new id has its own row at first sight, as in Covey's table.
-    return timed({"torchrec": (managed(SMALL, eviction_interval=1), list(map(raw, zipf(SMALL, steps))))})
+    # At an interval of 1 a new id has its own row at first sight, as in Covey's table. At a longer one, new ids share
+    # a row until the next remapping, whose cost only a mean over a whole interval shows.
+    batches = list(map(raw, zipf(SMALL, WARM_UP + RARELY)))
+    always = timed({"torchrec": (managed(SMALL, eviction_interval=1), batches[:steps])})
+    rarely = timed({"rarely": (managed(SMALL, eviction_interval=RARELY), batches)})
+    return {"torchrec": median(always["torchrec"]), "rarely": mean(rarely["rarely"])}
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ MovieLens is by GroupLens: Harper and Konstan (2015), "The MovieLens Datasets: H
 import hashlib
 import math
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -179,7 +180,7 @@ def magnitude(cell: str) -> int:
 
 def category(cell: str) -> int:
     """Criteo's categories are hexadecimal numbers, and are their own ids. Any other word gets a negative one."""
-    cell = cell.lower()
+    cell = unicodedata.normalize("NFC", cell.lower())
     if cell in EMPTY:
         return NONE
     if HEXADECIMAL.fullmatch(cell):

@@ -109,8 +109,8 @@ def lines(path: Path) -> Iterator[str]:
     try:
         with path.open("rb") as file:
             packed = file.read(2) == b"\x1f\x8b"  # Browsers may unpack a download and leave its name.
-        # Only titles hold more than ASCII, and they are not used, so any 8-bit encoding will do.
-        with (gzip.open if packed else open)(path, "rt", encoding="utf-8-sig", errors="replace") as text:
+        # Bytes that are not UTF-8 stay apart, so words in any 8-bit encoding remain distinct.
+        with (gzip.open if packed else open)(path, "rt", encoding="utf-8-sig", errors="backslashreplace") as text:
             for line in text:
                 yield line.replace("::", "\t")
     except (OSError, EOFError, zlib.error) as error:

@@ -13,6 +13,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from covey.elastic.embedding.clipping import clip_grad_norm_
     from covey.elastic.embedding.table import GrowingEmbedding
     from covey.elastic.integrations.attaching import attach
     from covey.elastic.loading import load
@@ -20,11 +21,12 @@ if TYPE_CHECKING:
     from covey.elastic.training.shards import shards
     from covey.elastic.training.state import State
 
-__all__ = ["GrowingEmbedding", "State", "attach", "load", "parallelize", "shards"]
+__all__ = ["GrowingEmbedding", "State", "attach", "clip_grad_norm_", "load", "parallelize", "shards"]
 
 _HOMES = {
     "GrowingEmbedding": "embedding.table",
     "attach": "integrations.attaching",
+    "clip_grad_norm_": "embedding.clipping",
     "State": "training.state",
     "load": "loading",
     "parallelize": "parallel.plan",

@@ -1,6 +1,7 @@
 """Tables that are spread over real processes."""
 
 import json
+import re
 
 import pytest
 
@@ -61,6 +62,23 @@ for name, kind in (("sgd", torch.optim.SGD), ("adagrad", torch.optim.Adagrad), (
         rows = model.table(IDS)
     found[name] = [(rows - plain.table.weight).abs().max().item(), (rows - first).abs().max().item()]
 
+model = Model(elastic.GrowingEmbedding(4, optimizer="sgd", lr=0.5))
+first = model.table(IDS).detach()
+plain = Model(torch.nn.Embedding.from_pretrained(first.clone(), freeze=False))
+shared = torch.nn.parallel.DistributedDataParallel(model)
+dense = torch.optim.SGD([*model.parameters(), *plain.parameters()], 0.5)
+for places, labels in batches(10):
+    shared(IDS.view(-1, 2)).sum().backward()
+    dense.zero_grad()  # which discards that batch
+    (plain(places) - labels).square().mean().backward()
+    ((shared(IDS[places[rank::world]]) - labels[rank::world]).square().sum() * world / len(labels)).backward()
+    norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.6).item()
+    assert abs(elastic.clip_grad_norm_(shared, 0.6) - norm) < 1e-4
+    dense.step(), model.table.step()
+with torch.no_grad():
+    rows = model.table(IDS)
+found["clipped"] = [(rows - plain.table.weight).abs().max().item(), (rows - first).abs().max().item()]
+
 # Whole numbers add up alike in any order, so that this table has the same bytes at any world size.
 table = elastic.GrowingEmbedding(
     4, optimizer="ftrl", l1=0.1, features=["a", "b"], admit_after=2, evict_after=9, candidates=1 << 15
@@ -113,7 +131,7 @@ def test_any_world_size_equals_torch_and_admits_and_evicts_alike(covey):
     (alone,), _ = launch(covey, START + TRAINING, dies=False)
     reports, _ = launch(covey, START + TRAINING, workers=3, dies=False)
     for report in (alone, *reports):
-        for optimizer in ("sgd", "adagrad", "adam"):
+        for optimizer in ("sgd", "adagrad", "adam", "clipped"):
             apart, learned = report[optimizer]
             assert apart < 1e-4 < 0.1 < learned, optimizer
         assert (report["counts"], report["twin"]) == (alone["counts"], alone["twin"])
@@ -173,3 +191,28 @@ def test_a_wrong_script_with_a_state_fails_and_says_why(covey, step, ending, mes
     script = START + LOOP.format(step=step, ending=ending, evaluates=step != "pass")
     _, said = launch(covey, script, workers=1 + (step != "pass"), dies=False, status=1)
     assert message in said
+
+
+def test_the_hang_watch_ends_a_wait_for_a_rank_that_is_in_no_collective(covey):
+    script = START + LOOP.format(step="time.sleep(100 * rank * (step == 3)), early.step()", ending="", evaluates=False)
+    _, said = launch(covey, script, "--hang-timeout=2", workers=2, dies=False, status=1)
+    assert "the workers hung" in said
+
+
+GROWING = """
+import torch
+from covey import elastic
+
+table = elastic.GrowingEmbedding(256)
+try:
+    for start in range(0, 1_000_000, 1000):
+        table(torch.arange(start, start + 1000)).sum().backward()
+        table.step()
+except MemoryError as error:
+    print(error)
+"""
+
+
+def test_a_table_stops_short_of_its_jobs_memory(covey):
+    done = covey("submit", "--memory=500M", covey.write("grow.py", GROWING))
+    assert re.search(r"takes \d{3}[.\d]*M on this rank, .* within the job's 500M", done.stdout + done.stderr)

@@ -200,6 +200,7 @@ def test_torchs_tools_change_nothing(how):
                 torch.utils.checkpoint.checkpoint(loss, scale, use_reentrant=how == "reentrant").backward()
             else:
                 scaler.scale((torch.compile(loss, backend="eager") if how == "compile" else loss)(scale)).backward()
+            elastic.clip_grad_norm_(table, 8, scaler=scaler)
             table.step(scaler)
         if how == "scaler":
             scaler.scale(loss(scale) * torch.inf).backward()
@@ -239,6 +240,51 @@ def test_a_copy_of_a_model_goes_on_as_the_model_does(how):
     assert 0 < twin[0].count() == model[0].count()
     assert torch.equal(read(twin, IDS), read(model, IDS))
     assert twin.double()(IDS).dtype == torch.float64
+
+
+@pytest.mark.parametrize("who", ["optimizer", "model", "table"])
+def test_zero_grad_discards_a_batch_and_nothing_else(who):
+    def trained(has_extras):
+        torch.manual_seed(0)
+        table = elastic.GrowingEmbedding(4, optimizer="sgd", admit_after=2)
+        model = torch.nn.Sequential(torch.nn.Sequential(table), torch.nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        stranger = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 0.01)
+        discarder = {"optimizer": optimizer, "model": model, "table": table}[who]
+        for _ in range(5):
+            if has_extras:
+                model(IDS[:20]).sum().backward()
+                stranger.step()
+                discarder.zero_grad()
+                model[1].zero_grad()
+            loss = (model(IDS[:9]) - 1).square().sum()
+            if has_extras:
+                table.zero_grad()  # between the forward pass and the backward one
+            loss.backward()
+            stranger.zero_grad()
+            optimizer.step()
+            optimizer.zero_grad()  # before the table's step
+            model.zero_grad()
+            table.step()
+        return read(table, IDS[:20])
+
+    assert trained(False)[:9].abs().mean() > 0.02
+    assert torch.equal(trained(True), trained(False))
+
+
+def test_a_zero_grad_that_always_comes_before_the_step_is_refused():
+    model = torch.nn.Sequential(elastic.GrowingEmbedding(4))
+
+    def train_wrongly():
+        for _ in range(32):
+            model(IDS).sum().backward()
+            model.zero_grad()
+            model[0].step()
+
+    with pytest.raises(UsageError, match=r"call table.step\(\) before zero_grad"):
+        train_wrongly()
+    with pytest.raises(UsageError, match="the model itself"):
+        elastic.clip_grad_norm_(torch.nn.Linear(1, 1).parameters(), 1)
 
 
 def test_a_forgotten_step_is_refused(tmp_path):

@@ -1,5 +1,6 @@
 """Watching the memory of a process tree."""
 
+import os
 import re
 import time
 from contextlib import suppress
@@ -12,7 +13,26 @@ NO_MEMORY = re.compile(
     r"^(\[rank\d+\]: )?([\w.]*(MemoryError|ResourceExhaustedError)\b|[\w.]*Error: .*(can't allocate|out of) memory)",
     re.MULTILINE,
 )
+LIMIT_VARIABLE = "COVEY_MEMORY_LIMIT"  # tells a replica how many bytes it may use
 _RECENT_SECONDS = 5.0
+
+
+def own_limit() -> int | None:
+    """The bytes past which this process's replica is killed, if its job has asked for memory."""
+    limit = os.environ.get(LIMIT_VARIABLE, "")
+    return int(limit) if limit.isdecimal() else None
+
+
+def replica_exceeds(size: int) -> bool:
+    """Whether this process's replica uses more than so many bytes. It is the tree that has inherited the limit."""
+    root = psutil.Process()
+    with suppress(psutil.Error):
+        for parent in root.parents():
+            if LIMIT_VARIABLE not in parent.environ():
+                break
+            root = parent
+    pids = [process.pid for process in (root, *root.children(recursive=True))]
+    return all(sum(linux.unreclaimable_memory(pid, exact=exact) for pid in pids) > size for exact in (False, True))
 
 
 class MemoryLimit:

@@ -8,6 +8,7 @@ import numpy as np
 
 from covey.core import linux
 from covey.core.errors import CoveyError
+from covey.core.process import memory_limit
 from covey.core.text.units import show_size
 from covey.elastic.embedding.keys import Array
 
@@ -65,11 +66,17 @@ class TableBudget:
         if self.would_exceed(size):
             raise self.full(f"past its limit of {show_size(self.limit or 0)}", "raise `memory`")
         if wanted > self._cleared:
-            spare = linux.spare_memory()
-            if size + _LOOK_BYTES + _RESERVE_BYTES > spare:
-                raise self.full(f"further, with {show_size(max(spare, 0))} of memory left", "give the job more memory")
+            self._check_room(size + _LOOK_BYTES)
             self._cleared = wanted + _LOOK_BYTES
         self.used = wanted
+
+    def _check_room(self, size: int) -> None:
+        spare = linux.spare_memory()
+        if size + _RESERVE_BYTES > spare:
+            raise self.full(f"further, with {show_size(max(spare, 0))} of memory left", "give the job more memory")
+        limit = memory_limit.own_limit()
+        if limit and memory_limit.replica_exceeds(limit - size - min(_RESERVE_BYTES, limit // 16)):
+            raise self.full(f"further within the job's {show_size(limit)} of memory", "raise --memory")
 
     def full(self, how: str, advice: str) -> TableFull:
         """The error for a table that cannot grow."""

@@ -38,6 +38,7 @@ class TableCall(enum.Enum):
     TRAIN = "a look-up for training"
     READ = "a look-up for evaluation"
     STEP = "table.step()"
+    CLIP = "elastic.clip_grad_norm_()"
     COUNT = "table.count()"
     EXPORT = "table.export()"
 
@@ -105,7 +106,7 @@ class TableExchange:
             while not store.check([f"here/{rank}" for rank in range(self.size)]):
                 if time.monotonic() > deadline:
                     return False
-                time.sleep(0.002)
+                time.sleep(0.02)  # seldom enough that the launcher does not take waiting for work
             return True
 
         self._wait(are_all_here)

@@ -32,6 +32,12 @@ class KeyedValues:
         """Whether all values are finite, and small enough for an optimiser's state to stay so."""
         return bool(self.values.min(initial=0) >= -_MOST_GRADIENT and self.values.max(initial=0) <= _MOST_GRADIENT)
 
+    def scale(self, factor: float) -> None:
+        """Multiply the values, in place."""
+        if factor != 1:
+            with np.errstate(invalid="ignore"):
+                np.multiply(self.values, factor, out=self.values)
+
     def sizes(self, world: int) -> Array:
         """How many of the keys each rank owns."""
         return sizes_by_rank(self.keys, world)
@@ -60,6 +66,20 @@ class KeyedSum:
         if len(self._parts) > _MOST_PARTS:  # so that memory follows the distinct keys, and not the micro-batches
             self._parts = [self.take()]
 
+    def absorb(self, other: "KeyedSum") -> None:
+        """Add all that the other sum has, and leave it empty."""
+        if other:
+            self.add(other.take())
+
+    def clear(self) -> None:
+        """Begin anew."""
+        self._parts = []
+
+    def total(self) -> KeyedValues:
+        """Return the sum, whose values remain this one's."""
+        self._parts = [self.take()] if self else []
+        return self._parts[0] if self else self._nothing
+
     def take(self) -> KeyedValues:
         """Return the sum, and begin anew."""
         parts, self._parts = self._parts or [self._nothing], []
@@ -70,12 +90,17 @@ class KeyedSum:
 
 
 class PendingStep:
-    """The gradients and the sightings of this rank's look-ups since the table's last step."""
+    """The gradients and the sightings of this rank's look-ups since the table's last step.
+
+    Those of the batch in hand stay apart from those that have been kept, so that they alone can be discarded.
+    """
 
     def __init__(self, settings: TableSettings) -> None:
         keys = RowKeys.of(np.empty(0, np.int64), np.empty(0, np.int16) if settings.features else None)
-        self._gradients = KeyedSum(KeyedValues(keys, np.empty((0, settings.dim), np.float32)))
-        self._sightings = KeyedSum(KeyedValues(keys, np.empty(0, np.int64)))
+        no_gradients = KeyedValues(keys, np.empty((0, settings.dim), np.float32))
+        no_sightings = KeyedValues(keys, np.empty(0, np.int64))
+        self._gradients, self._kept_gradients = KeyedSum(no_gradients), KeyedSum(no_gradients)
+        self._sightings, self._kept_sightings = KeyedSum(no_sightings), KeyedSum(no_sightings)
         self._is_counting = settings.admit_after > 1
         self._undecided: dict[int, KeyedValues] = {}  # the sightings of look-ups that have had no gradient but zeros
         self._unweighted: set[int] = set()  # those of them that have had zeros
@@ -84,7 +109,7 @@ class PendingStep:
     @property
     def has_gradients(self) -> bool:
         """Whether there has been a backward pass."""
-        return bool(self._gradients)
+        return bool(self._gradients or self._kept_gradients)
 
     def note_look_up(self, keys: RowKeys, inverse: Array) -> int:
         """Count a look-up's sightings, and return its number."""
@@ -102,13 +127,42 @@ class PendingStep:
                 self._unweighted.add(look_up)
         self._gradients.add(KeyedValues(keys, gradient))
 
+    def keep_batch(self) -> None:
+        """Put what the backward passes so far have given beyond the reach of `discard_batch`."""
+        self._kept_gradients.absorb(self._gradients)
+        self._kept_sightings.absorb(self._sightings)
+
+    def discard_batch(self) -> None:
+        """Drop what has not been kept. Look-ups whose backward pass is yet to come still count."""
+        self._gradients.clear()
+        self._sightings.clear()
+
+    def discard_all(self) -> None:
+        """Drop what has been kept too."""
+        self.discard_batch()
+        self._kept_gradients.clear()
+        self._kept_sightings.clear()
+
+    def summed_gradients(self) -> KeyedValues:
+        """Return the sum of all gradients, which remain pending."""
+        both = KeyedSum(self._gradients.total())
+        for part in filter(None, (self._kept_gradients, self._gradients)):
+            both.add(part.total())
+        return both.take()
+
+    def scale(self, factor: float) -> None:
+        """Multiply all gradients."""
+        self._kept_gradients.total().scale(factor)
+        self._gradients.total().scale(factor)
+
     def take(self) -> tuple[KeyedValues, KeyedValues]:
         """Return the gradients and the sightings, and begin anew."""
         for look_up, sightings in self._undecided.items():
             if look_up not in self._unweighted:
                 self._sightings.add(sightings)
         self._undecided, self._unweighted = {}, set()
-        return self._gradients.take(), self._sightings.take()
+        self.keep_batch()
+        return self._kept_gradients.take(), self._kept_sightings.take()
 
 
 def sizes_by_rank(keys: RowKeys, world: int) -> Array:

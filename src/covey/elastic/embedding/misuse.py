@@ -20,6 +20,7 @@ from covey.elastic.embedding.settings import TableSettings
 
 FEW_GRADIENTS = 2  # may be left unused by a trial
 _MOST_LOOK_UPS = 10_000  # between two steps
+_MOST_EMPTIED = 32  # steps in a row. A GradScaler skips fewer while it finds its scale
 _FORGOTTEN = (
     "{} without table.step(), and no torch optimiser updates a GrowingEmbedding; call table.step() after "
     "loss.backward(). To freeze the table, call table.requires_grad_(False){}"
@@ -34,6 +35,7 @@ class StepCheck:
         self._has_gradients = self._has_stepped = self._has_lost_gradients = self._has_sought_scaler = False
         self._passed_over = weakref.WeakKeyDictionary[Any, int]()  # how often each optimiser has stepped meanwhile
         self._unused = 0  # gradients of a table that has never stepped, not even before a restart
+        self._has_discarded, self._emptied = False, 0  # steps in a row for which `zero_grad()` has left nothing
         _checks.add(self)
 
     def note_look_up(self) -> None:
@@ -53,10 +55,20 @@ class StepCheck:
         """Note a gradient for a look-up in evaluation mode."""
         self._has_lost_gradients = True
 
+    def note_discard(self) -> None:
+        """Note that a model's or an optimiser's `zero_grad()` has dropped all gradients."""
+        self._has_gradients, self._has_discarded = False, True
+
     def note_zero_grad(self) -> None:
-        """Note that the script has dropped the gradients itself."""
-        self._look_ups = self._unused = 0
-        self._has_gradients = self._has_lost_gradients = False
+        """Note that the script has dropped the table's gradients itself."""
+        self._look_ups = min(self._look_ups, 1)  # whose backward pass may be yet to come
+        self._unused = 0
+        self._has_gradients = self._has_lost_gradients = self._has_discarded = False
+
+    def note_reset(self) -> None:
+        """Note that the table has neither gradients nor look-ups in hand."""
+        self.note_zero_grad()
+        self._look_ups = 0
 
     def note_update(self, optimizer: Any) -> None:
         """Note that one of torch's optimisers has stepped. That matters until the table's first step."""
@@ -76,14 +88,24 @@ class StepCheck:
         if self.has_forgotten(most):
             raise UsageError(_FORGOTTEN.format(f"{what} after a backward pass", ""))
 
-    def note_step(self, scaler: Any) -> None:
-        """Check a step of the table's."""
-        is_evaluating = self._has_lost_gradients and not self._look_ups
+    def check_scaler(self, scaler: Any) -> None:
+        """Refuse the table's first use of its gradients, if the script has a `GradScaler` and has not given it."""
         if self._look_ups and scaler is None and not self._has_sought_scaler:
             _refuse_scalers()
             self._has_sought_scaler = True
+
+    def note_step(self, scaler: Any, *, has_gradients: bool) -> None:
+        """Check a step of the table's."""
+        is_evaluating = self._has_lost_gradients and not self._look_ups
+        self.check_scaler(scaler)
         self._has_stepped = True
-        self.note_zero_grad()
+        self._emptied = self._emptied + 1 if self._has_discarded and not has_gradients else 0
+        self.note_reset()
+        if self._emptied >= _MOST_EMPTIED:
+            raise UsageError(
+                f"zero_grad() has dropped a GrowingEmbedding's gradients before each of its last {_MOST_EMPTIED} "
+                "steps, so it learns nothing; call table.step() before zero_grad()"
+            )
         if is_evaluating:
             raise UsageError(
                 "table.step() follows a backward pass in evaluation mode, in which a GrowingEmbedding learns nothing; "
@@ -120,7 +142,8 @@ def _refuse_scalers() -> None:
     kinds = [torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__()]
     if any(type(one) in kinds and getattr(one, "_scale", None) is not None for one in gc.get_referrers(*kinds)):
         raise UsageError(
-            "this script scales its loss with a GradScaler; call table.step(scaler) before scaler.update()"
+            "this script scales its loss with a GradScaler; call table.step(scaler) before scaler.update(), "
+            "and give it to any elastic.clip_grad_norm_ too"
         )
 
 

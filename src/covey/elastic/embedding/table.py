@@ -4,34 +4,25 @@ import copy
 import itertools
 import os
 import sys
-import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from covey.core.errors import CoveyError, UsageError
+from covey.core.errors import UsageError
 from covey.core.text import units
 from covey.core.text.checks import number, whole_number
-from covey.elastic.embedding import files, misuse
-from covey.elastic.embedding.exchange import (
-    ALONE,
-    CallHeaders,
-    TableCall,
-    TableExchange,
-    current_exchange,
-    watch_standstills,
-    world_size,
-)
-from covey.elastic.embedding.gradients import PendingStep, packed, sizes_by_rank, unpacked
+from covey.elastic.embedding import discarding, files, misuse
+from covey.elastic.embedding.exchange import ALONE, TableCall, watch_standstills, world_size
+from covey.elastic.embedding.gradients import PendingStep
 from covey.elastic.embedding.inputs import LookUpRequest
-from covey.elastic.embedding.keys import Array, RowKeys
+from covey.elastic.embedding.keys import RowKeys
 from covey.elastic.embedding.settings import TableSettings, optimizer_from
 from covey.elastic.embedding.shard import TableShard
+from covey.elastic.embedding.spread import SpreadRows
 from covey.elastic.embedding.store import RowStore
 from covey.elastic.training.sharding.rows import Hyperparameters
 
@@ -59,7 +50,7 @@ class GrowingEmbedding(torch.nn.Module):  # type: ignore[misc]
         mode: "sum" or "mean", to pool bags of ids as `nn.EmbeddingBag` does.
         init_std: The standard deviation of first values, which are uniform.
         candidates: How many ids with no row are counted at a time for `admit_after`, on all ranks together.
-        memory: The most that one rank's rows may take, as "4G". By default they may take what the machine has left.
+        memory: The most that one rank's rows may take, as "4G". By default they may take what the job has left.
         **options: The optimiser's own, such as `weight_decay`, `eps`, `betas`, `l1`, `l2` and `group_lasso`.
     """
 
@@ -81,21 +72,19 @@ class GrowingEmbedding(torch.nn.Module):  # type: ignore[misc]
     ) -> None:
         names: Any = features
         rule = optimizer_from(optimizer, options)
-        self._set_up(
-            TableSettings(dim, rule, admit_after, evict_after, seed, names, mode, init_std, candidates), memory
-        )
-        self.lr, self._number = lr, next(_numbers)
+        settings = TableSettings(dim, rule, admit_after, evict_after, seed, names, mode, init_std, candidates)
+        self._set_up(settings, memory, next(_numbers))
+        self.lr = lr
         if world_size() > 1:
             watch_standstills()
 
-    def _set_up(self, settings: TableSettings, memory: Any) -> None:
+    def _set_up(self, settings: TableSettings, memory: Any, table_number: int = -1) -> None:
         super().__init__()
-        self._settings, self._lr, self._number = settings, 0.0, -1
+        self._settings, self._lr, self._number = settings, 0.0, table_number
         self._memory = None if memory is None else whole_number("memory", units.size(memory), least=1)
-        self._fingerprint = zlib.crc32(repr(settings).encode())
         self._shard = TableShard(settings, self._memory)
         self._pending, self._check = PendingStep(settings), misuse.StepCheck()
-        self._exchange: TableExchange | None = None  # that its rows are spread by
+        self._spread = SpreadRows(settings, self._shard, table_number)
         self._is_frozen = self._is_loaded = False
         self._dtype = torch.float32
 
@@ -130,28 +119,34 @@ class GrowingEmbedding(torch.nn.Module):  # type: ignore[misc]
         is_training = is_learning and misuse.is_forward_pass()
         if is_training:
             self._check.note_look_up()
-        rows = torch.from_numpy(self._rows_of(keys, is_training=is_training))
+        rows = torch.from_numpy(self._spread.look_up(keys, is_training=is_training))
         look_up = self._pending.note_look_up(keys, inverse) if is_training else None
         if torch.is_grad_enabled() and not self._is_frozen:
             take = partial(self._take_gradient, keys, look_up) if is_learning else self._drop_gradient
             rows.requires_grad_().register_post_accumulate_grad_hook(take)
         return request.answer(rows, inverse, self._dtype)
 
-    def _rows_of(self, keys: RowKeys, *, is_training: bool) -> Array:
-        exchange = self._ranks()
-        sent = sizes_by_rank(keys, exchange.size)
-        received = self._begin(TableCall.TRAIN if is_training else TableCall.READ, sizes=sent).sizes
-        if exchange.size == 1:
-            return self._shard.look_up(keys, is_training=is_training)
-        ours, inverse = unpacked(exchange.all_to_all(packed(keys), sent, received)).distinct()
-        rows = self._shard.look_up(ours, is_training=is_training)
-        return exchange.all_to_all(rows.take(inverse, axis=0), received, sent)
-
     def _take_gradient(self, keys: RowKeys, look_up: int | None, rows: Any) -> None:
         gradient, rows.grad = rows.grad, None
         self._pending.add_gradient(keys, gradient.detach().contiguous().numpy(), look_up)
         self._shard.rows.note_backward()
         self._check.note_gradient(self._shard.steps)
+        discarding.note_gradient(self)
+
+    def _keep_batch(self) -> None:
+        self._pending.keep_batch()
+
+    def _discard_batch(self) -> None:
+        self._pending.discard_batch()
+        if not self._pending.has_gradients:
+            self._shard.rows.note_zero_grad()
+            self._check.note_discard()
+
+    def _gradient_norm(self, scaler: Any) -> float:
+        if self._is_frozen:
+            return 0.0
+        self._check.check_scaler(scaler)
+        return self._spread.norm(self._pending.summed_gradients()) / (_loss_scale(scaler) or 1)
 
     def _drop_gradient(self, rows: Any) -> None:
         rows.grad = None
@@ -167,58 +162,47 @@ class GrowingEmbedding(torch.nn.Module):  # type: ignore[misc]
             raise UsageError("a table from GrowingEmbedding.load is for inference; to train on, resume from a State")
         if self._is_frozen:
             return
-        self._check.note_step(scaler)
-        exchange, has_gradients = self._ranks(), self._pending.has_gradients
+        has_gradients = self._pending.has_gradients
+        self._check.note_step(scaler, has_gradients=has_gradients)
         gradients, sightings = self._pending.take()
-        self._shard.rows.note_zero_grad()
-        is_scaled = scaler is not None and scaler.is_enabled()
-        factor = 1 / exchange.size / (scaler.get_scale() if is_scaled else 1)
-        if factor != 1:
-            np.multiply(gradients.values, factor, out=gradients.values)
-        rate = int(np.float64(self._lr).view(np.int64))
-        said = self._begin(TableCall.STEP, [rate, has_gradients, gradients.is_usable()], gradients.sizes(exchange.size))
-        rates, have_gradients, are_usable = said.words.T[:3]
-        for rank in np.flatnonzero(rates != rates[0])[:1]:
-            first, other = rates.view(np.float64)[[0, rank]]
-            raise UsageError(f"table.lr is {first} on rank 0, and {other} on rank {rank}; set it alike on all ranks")
-        if not (are_usable.all() or is_scaled):
-            raise CoveyError(
-                f"a GrowingEmbedding's gradients on rank {are_usable.argmin()} are NaN, infinite or above 1e15, and "
-                "were dropped, so its rows are as they were; lower the learning rate, or check the loss and its inputs"
-            )
-        if have_gradients.any() and are_usable.all():
-            gradients = gradients.sent(exchange, said.sizes)
-            self._shard.update(gradients.keys, gradients.values, self._lr)
+        self._note_no_gradients()
+        self._spread.update(gradients, self._lr, _loss_scale(scaler), has_gradients=has_gradients)
         if self._settings.admit_after > 1:
-            sightings = sightings.sent(
-                exchange, self._begin(TableCall.STEP, sizes=sightings.sizes(exchange.size)).sizes
-            )
-            self._shard.admit(sightings.keys, sightings.values)
+            self._spread.admit(sightings)
         self._shard.end_step()
         self._shard.rows.note_update()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drop this rank's gradients and sightings since the last step. A step does so itself."""
-        self._pending.take()
-        self._shard.rows.note_zero_grad()
+        """Drop this rank's gradients since the last step, and their sightings. A step does so itself."""
+        self._pending.discard_all()
+        self._note_no_gradients()
         self._check.note_zero_grad()
+
+    def _note_no_gradients(self) -> None:
+        self._shard.rows.note_zero_grad()
+        discarding.note_no_gradients(self)
+
+    def _forget_look_ups(self) -> None:
+        self._pending.take()
+        self._check.note_reset()
+        self._note_no_gradients()
 
     def requires_grad_(self, requires_grad: bool = True) -> "GrowingEmbedding":
         """Freeze the table, or thaw it. While it is frozen, look-ups and `step()` change nothing."""
         self._is_frozen = self._is_loaded or not requires_grad
         if self._is_frozen:
-            self.zero_grad()
+            self._forget_look_ups()
         return self
 
     def count(self) -> int:
         """Return how many rows there are, on all ranks together."""
-        return int(self._begin(TableCall.COUNT, sizes=self._shard.rows.count()).sizes.sum())
+        return int(self._spread.counts(TableCall.COUNT).sum())
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the ids and their rows to a safetensors file. Every rank has to call this, and rank 0 writes."""
         self._check.check_trained("the table is exported")
-        counts = self._begin(TableCall.EXPORT, sizes=self._shard.rows.count()).sizes
-        files.export(Path(path).expanduser(), self._settings, self._shard.rows, self._ranks(), counts)
+        counts = self._spread.counts(TableCall.EXPORT)
+        files.export(Path(path).expanduser(), self._settings, self._shard.rows, self._spread.exchange(), counts)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, memory: int | str | None = None) -> "GrowingEmbedding":
@@ -236,32 +220,6 @@ class GrowingEmbedding(torch.nn.Module):  # type: ignore[misc]
         shown = {name: getattr(self._settings, name) for name in ("features", "mode", "evict_after")}
         shown = {"optimizer": self._settings.optimizer.NAME, "lr": self._lr, **shown}
         return ", ".join([str(self.dim), *(f"{name}={value!r}" for name, value in shown.items() if value is not None)])
-
-    def _ranks(self) -> TableExchange:
-        """The exchange among the ranks that have the rows. It outlasts the script's process group."""
-        self._shard.check_process()
-        if self._is_loaded:
-            return ALONE
-        exchange, before = current_exchange() or self._exchange, self._exchange
-        if not exchange and world_size() > 1:
-            raise UsageError("call torch.distributed.init_process_group() before a GrowingEmbedding is first used")
-        exchange = exchange or ALONE
-        if before and (before.rank, before.size) != (exchange.rank, exchange.size) and self._shard.rows.length:
-            raise UsageError(
-                f"a GrowingEmbedding got its rows at a world size of {before.size}, and that is now {exchange.size}; "
-                "call torch.distributed.init_process_group() before it is first used"
-            )
-        self._exchange = exchange
-        self._shard.rows.is_shared = exchange.size > 1
-        return exchange
-
-    def _begin(self, call: TableCall, words: Sequence[int] = (), sizes: Array | int = 0) -> CallHeaders:
-        """Begin a call on all ranks, and refuse it if their tables differ."""
-        exchange = self._ranks()
-        said = exchange.begin(call, [self._number, self._fingerprint, self._shard.steps, *words], sizes)
-        if exchange.size > 1:
-            misuse.check_same_table(said.words[:, :3], self._settings)
-        return said._replace(words=said.words[:, 3:])
 
     def _apply(self, convert: Callable[[Any], Any], recurse: bool = True) -> "GrowingEmbedding":
         """Follow `double()`, `to(torch.bfloat16)` and the like in the vectors. The rows stay float32, on the host."""
@@ -299,8 +257,8 @@ class GrowingEmbedding(torch.nn.Module):  # type: ignore[misc]
         if absent:
             return
         is_copy = isinstance(saved[f"{prefix}rows"], RowStore) and not saved[f"{prefix}rows"].is_whole
-        exchange = ALONE if is_copy else self._ranks()  # the rows of a table in this process are this rank's already
-        self.zero_grad()
+        exchange = ALONE if is_copy else self._spread.exchange()  # a copy's rows are this rank's already
+        self._forget_look_ups()
         for name, store in self._shard.stores.items():
             store.load(saved[prefix + name], prefix + name, exchange.rank, exchange.size)
         self._shard.resume({name: saved[prefix + name] for name in self._shard.counters()})
@@ -312,7 +270,7 @@ class GrowingEmbedding(torch.nn.Module):  # type: ignore[misc]
         return state | {"_saved": self.state_dict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._set_up(state["_settings"], state["_memory"])
+        self._set_up(state["_settings"], state["_memory"], state["_number"])
         saved = state.pop("_saved")
         super().__setstate__(state)
         self._shard.rows.is_whole = self._is_loaded
@@ -324,12 +282,16 @@ class GrowingEmbedding(torch.nn.Module):  # type: ignore[misc]
         state = self.__getstate__()
         saved = state.pop("_saved")  # whose rows are copied as they are loaded
         twin.__setstate__(copy.deepcopy(state, memo) | {"_saved": saved})
-        twin._exchange, twin._shard.rows.is_shared = self._exchange, self._shard.rows.is_shared
+        twin._spread.follow(self._spread)
         return twin
 
 
-_REBUILT = ("_shard", "_pending", "_check", "_exchange")
+_REBUILT = ("_shard", "_pending", "_check", "_spread")
 _uncompiled = torch._disable_dynamo(GrowingEmbedding._look_up)
+
+
+def _loss_scale(scaler: Any) -> float | None:
+    return scaler.get_scale() if scaler is not None and scaler.is_enabled() else None
 
 
 class _TableHyperparameters(Hyperparameters):

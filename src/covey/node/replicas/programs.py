@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from covey.core.process.hardware import Accelerator, thread_variables, without_accelerator
-from covey.core.process.memory_limit import MemoryLimit
+from covey.core.process.memory_limit import LIMIT_VARIABLE, MemoryLimit
 from covey.node.replicas.job_files.overwrites import GUARD, SharedFolders
 from covey.node.replicas.log import LogStream
 from covey.protocol.replicas import LaunchOrder, ReplicaExit
@@ -90,11 +90,13 @@ class Program(ABC):
         cwd = self._code or context.working_folder or context.scratch
         top = context.working_top if cwd == context.working_folder else None
         own = [top or cwd] * (is_a_copy or not self._code)
+        has_asked = order.spec.needs()[order.rank].memory
+        limit = {LIMIT_VARIABLE: str(self.pool.memory)} if has_asked else {}
         return Command(
             argv,
             cwd,
             defaults,
-            arranged | self._identity() | order.spec.env,
+            arranged | self._identity() | limit | order.spec.env,
             order.secrets,
             self._imports,
             self._machine.accelerator,

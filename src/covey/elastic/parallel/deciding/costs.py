@@ -7,7 +7,7 @@ from functools import lru_cache
 from covey.elastic.parallel.deciding.facts import Choice, ModelProfile, NetworkSpeed, RankBudget, RankHardware
 
 BUCKET_BYTES = 1 << 20  # smaller gradients are averaged together
-MOST_HEAP_BYTES = 32 << 20  # glibc takes any larger tensor fresh from the kernel
+MOST_HEAP_BYTES: float = 32 << 20  # glibc takes any larger tensor fresh from the kernel
 _RESERVE_BYTES, _RESERVE_SHARE = 12 << 20, 0.03  # for kernels' workspaces, code that is yet to load, and the State
 _CHECKPOINT_SECONDS = 5e-4  # Python's own time, for each block
 _FSDP_BLOCK_SECONDS, _FSDP_WEIGHT_SECONDS = 1e-3, 1.5e-4

@@ -18,8 +18,10 @@ _NAMES = {
 
 
 def _figures(python: str | Path, contender: str) -> dict[str, float]:
-    said = run(Command([python, "-m", "benchmarks.contenders.embedding_steps", contender])).stdout
-    return json.loads(said.splitlines()[-1])
+    """The better of one thread and two, since torch's threads hold each other up on cores that are shared."""
+    command = [python, "-m", "benchmarks.contenders.embedding_steps", contender]
+    one, two = (json.loads(run(Command([*command, threads])).stdout.splitlines()[-1]) for threads in "12")
+    return {name: min(one[name], two[name]) for name in one}
 
 
 def measure() -> list[Figure]:

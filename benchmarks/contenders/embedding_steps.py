@@ -1,7 +1,7 @@
 """Look-ups and Adagrad updates on Zipf-distributed ids, in one process. Prints its figures as JSON.
 
 `covey` times Covey's table at two sizes and torch's `nn.Embedding`, in turn. `torchrec` times TorchRec's. Each has a
-row for every id before it is timed, and is checked afterwards.
+row for every id before it is timed, and is checked afterwards. The second argument is the number of torch's threads.
 """
 
 import json
@@ -150,5 +150,6 @@ def theirs(steps: int = 30) -> dict[str, float]:
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(int(sys.argv[2]))
     torch.sparse.check_sparse_tensor_invariants.disable()
     print(json.dumps({"batch": BATCH, **{"covey": ours, "torchrec": theirs}[sys.argv[1]]()}))

@@ -152,3 +152,57 @@ def test_a_stored_table_goes_on_alone_with_a_new_rate_and_what_does_not_fit_is_r
     table = elastic.GrowingEmbedding(2, optimizer="sgd")
     table.load_state_dict(elastic.load(covey.folder / "out")["table"])
     assert table(rows["ids"]).equal(rows["weight"])
+
+
+# Each attempt but the last dies, in a phase in which saves have to go on or have to wait.
+PHASES = """
+    import copy, os, torch, torch.distributed as dist
+    from covey import elastic
+    from covey.core.errors import UsageError
+    from covey.elastic.training.loop import updates
+    import mortal
+
+    dist.init_process_group("gloo")
+    updates._MOST_PIECES = 5
+    ids = torch.arange(50)
+    table = elastic.GrowingEmbedding(1, optimizer="sgd", lr=1, init_std=0)
+    sparse = torch.nn.Embedding.from_pretrained(torch.zeros(50, 1), freeze=False, sparse=True)
+    optimizer = torch.optim.SGD(sparse.parameters(), 1)
+    table.step()  # as a table has to, if it steps less often than the optimiser
+    objects = {"best": table.state_dict(), "table": table, "sparse": sparse, "optimizer": optimizer, "kept": None}
+    state = elastic.State(**objects, save_every=1)
+    try:
+        for step in state.steps(30):
+            if step in (3, 7):
+                mortal.die_once(step)
+            (table(ids) + sparse(ids)).sum().backward()
+            if step not in (5, 6, 7):  # whose sparse gradients add up, and cannot be saved
+                optimizer.step()
+                optimizer.zero_grad()
+            if step < 3:
+                table.zero_grad()
+            elif step < 10:
+                table.step()
+            if step == 4:
+                state.best = copy.deepcopy(table.state_dict())
+                state.kept = [copy.deepcopy(state.best)]
+    except UsageError as error:
+        table.zero_grad()
+        seen = [table(ids).unique().tolist(), sparse.weight.unique().tolist()]
+        for saved in (state.best, *state.kept):
+            table.load_state_dict(saved)
+            seen.append(table(ids).unique().tolist())
+        mortal.report(seen=seen, step=step, error=str(error))
+    dist.barrier()
+    os._exit(0)
+"""
+
+
+def test_saves_wait_only_for_gradients_and_copies_of_a_table_are_restored(covey):
+    reports, said = mortal.launch(covey, PHASES, workers=2)
+    assert re.findall(r"from step (\d+)", said) == ["3", "5"]
+    assert len(reports) == 2
+    for report in reports:
+        assert report["seen"] == [[-7], [-16], [-2], [-2]]
+        assert report["step"] == 15
+        assert "has had unused gradients for 5 steps" in report["error"]

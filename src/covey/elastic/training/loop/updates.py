@@ -33,6 +33,7 @@ class UpdateTracker:
         self._on_update, self._tables = on_update, tables
         self._passes: object = None  # the backward passes that the tables had pending, after the latest step
         self._steps_pending = 0  # in a row, that have left a table with gradients
+        self._steps_alone = 0  # in which tables have stepped since an optimiser last did
         self._optimizers = [one for one in objects.values() if isinstance(one, torch.optim.Optimizer)]
         self._step: int | None = None  # that the script is in
         self._trained_in: int | None = None  # the latest step in which an optimiser has stepped
@@ -65,7 +66,7 @@ class UpdateTracker:
         self._check_tables_step()
         if self._trained_in == step:
             self._gradient, self._passes = self._gradient_version(), self._pending_passes()
-            self.is_accumulating |= bool(self._passes)
+            self.is_accumulating = self._has_gradients_left()
             return
         is_between_updates = self._trained_in is not None and max(first, step - _MOST_PIECES) <= self._trained_in
         has_grown = self.has_grown()
@@ -80,14 +81,7 @@ class UpdateTracker:
 
     def would_lose_gradients(self) -> bool:
         """Whether the script is accumulating gradients that a snapshot cannot hold."""
-        if self._pending_passes():
-            return True
-        if not self.is_accumulating:
-            return False
-        if accelerated.is_accumulating():
-            return True
-        found = (weight.grad for one in self._unused() for weight in _weights(one) if weight.grad is not None)
-        return gradients.unreduced_gradient(self._fsdp_groups) is not None or not all(map(is_savable, found))
+        return bool(self._pending_passes()) or (self.is_accumulating and self._has_unsavable_gradients())
 
     def pending_gradients(self) -> dict[str, Any]:
         """Return the gradients that no optimiser has used yet, by their weights' names, as far as they can be saved."""
@@ -115,6 +109,17 @@ class UpdateTracker:
         if is_first and (self._optimizers or self._tables):
             return self.has_stepped_in(step)
         return is_first or self._trained_in != step - 1
+
+    def _has_gradients_left(self) -> bool:
+        """Whether a save has to wait in spite of an update. Tables and optimisers may step at different rates."""
+        is_between_updates = 0 < self._steps_alone <= _MOST_PIECES
+        return bool(self._pending_passes()) or (is_between_updates and self._has_unsavable_gradients())
+
+    def _has_unsavable_gradients(self) -> bool:
+        if accelerated.is_accumulating():
+            return True
+        found = (weight.grad for one in self._unused() for weight in _weights(one) if weight.grad is not None)
+        return gradients.unreduced_gradient(self._fsdp_groups) is not None or not all(map(is_savable, found))
 
     def _unused(self) -> Iterator[Any]:
         """The optimisers whose gradients have changed since they last stepped."""
@@ -149,13 +154,17 @@ class UpdateTracker:
     def _note_update(self, optimizer: Any, *_: object) -> None:
         if self._counted is None and optimizer in self._tables:
             self._counted = optimizer
+        if not isinstance(optimizer, KeyedRows):
+            self._steps_alone = 0
+        elif self._step not in (None, self._trained_in):
+            self._steps_alone += 1
         if self._step is None:
             self.steps_outside += optimizer is self._counted
         else:
             self._trained_in = self._step
         if optimizer in self._optimizers:
             self._used[optimizer] = _version_of(_first_gradient(optimizer))
-        self.is_accumulating, self._unreduced = bool(self._pending_passes()), None
+        self.is_accumulating, self._unreduced = self._has_gradients_left(), None
         self._on_update(optimizer, self._step)
 
 

@@ -14,6 +14,7 @@ from covey.elastic.training.sharding.dtensors import is_dtensor
 from covey.elastic.training.sharding.row_copies import DeferredRows
 from covey.elastic.training.sharding.rows import KeyedRows
 from covey.elastic.training.snapshot import DeferredTensor, at_hand
+from covey.elastic.training.values import PlainValue
 
 
 class _MomentsOf(NamedTuple):
@@ -28,7 +29,7 @@ class StatePlacer:
     def __init__(self, reader: ShardReader, rows: RowReader, objects: Mapping[str, Any]) -> None:
         self._reader, self._rows, self._objects = reader, rows, objects
         self._wanted: list[Wanted] = []
-        self._is_module = False
+        self._is_module = self._is_plain = False
 
     def placed(self, name: str, saved: Any) -> Any:
         """Return the state dict for one of the objects. Every rank has to call this."""
@@ -37,7 +38,7 @@ class StatePlacer:
         if isinstance(one, torch.optim.Optimizer) and isinstance(now, dict) and "state" in now:
             moments = dict(enumerate(map(_MomentsOf, optimizers.parameters_of(one))))
             now = now | {"state": {**now["state"], **moments}}
-        self._is_module = isinstance(one, torch.nn.Module)
+        self._is_module, self._is_plain = isinstance(one, torch.nn.Module), isinstance(one, PlainValue)
         state = self._place(saved, now, name)
         wanted, self._wanted = self._wanted, []
         self._reader.fill(wanted)
@@ -45,13 +46,10 @@ class StatePlacer:
 
     def _place(self, saved: Any, now: Any, key: Any) -> Any:
         if isinstance(saved, DeferredRows):
-            if not isinstance(now, KeyedRows):
-                raise UsageError(
-                    f"the checkpoint has the rows of a table as {saved.name}, and the script has none there; "
-                    "put that back, or start afresh with another --out"
-                )
-            self._rows.fill(saved, now)
-            return now
+            is_live = isinstance(now, KeyedRows) and not self._is_plain
+            rows = now if is_live else self._rows.room_for_copy(saved, is_possible=not self._is_module)
+            self._rows.fill(saved, rows)
+            return rows
         if isinstance(saved, dict):
             mapping = copy.copy(saved)  # which keeps a module's metadata
             for inner, item in saved.items():

@@ -1,5 +1,6 @@
 """Restoring keyed rows at any world size. One rank reads each part, and deals its rows out to their owners."""
 
+import copy
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from covey.core.errors import CoveyError
+from covey.core.errors import CoveyError, UsageError
 from covey.elastic.training.resharding.reader import ShardReader
 from covey.elastic.training.resharding.row_area import chosen, read_records
 from covey.elastic.training.sharding.row_copies import DeferredRows
@@ -17,15 +18,34 @@ from covey.elastic.training.world import Collectives
 
 
 class RowReader:
-    """Fills tables from the parts that a `ShardReader` has found."""
+    """Fills tables from the parts that a `ShardReader` has found. `tables` has the rows of the State's."""
 
-    def __init__(self, shards: ShardReader, world: Collectives) -> None:
-        self._shards, self._world = shards, world
+    def __init__(self, shards: ShardReader, world: Collectives, tables: Sequence[KeyedRows]) -> None:
+        self._shards, self._world, self._tables = shards, world, tables
         self._filled: dict[KeyedRows, int] = {}  # with their versions then
+        self._sources: dict[KeyedRows, str] = {}  # the names of what they were filled from
+        self._copies: dict[str, KeyedRows] = {}
+
+    def room_for_copy(self, saved: DeferredRows, *, is_possible: bool) -> KeyedRows:
+        """Return rows to `fill` with a copy that the script had kept, as of its best model. They are like a table's."""
+        alike = [rows for rows in self._tables if rows.schema == saved.schema]
+        if not (alike and is_possible):
+            raise UsageError(
+                f"the checkpoint has the rows of a table as {saved.name}, and the script has no such table there; "
+                "put that back, or start afresh with another --out"
+            )
+        if saved.name not in self._copies:  # a whole copy can be loaded into a table of either kind
+            self._copies[saved.name] = copy.deepcopy(max(alike, key=lambda rows: rows.is_whole))
+        return self._copies[saved.name]
 
     def fill(self, saved: DeferredRows, rows: KeyedRows) -> None:
         """Replace this rank's rows with the saved ones that it owns now. Every rank has to call this."""
         rows.schema.check_same(saved.schema, saved.name)
+        if self._sources.setdefault(rows, saved.name) != saved.name:
+            raise UsageError(
+                f"{self._sources[rows]} and {saved.name} have rows of their own in the checkpoint, and are one table "
+                "in the script; make two tables, or take copy.deepcopy of the state dict"
+            )
         has_changed = self._filled.get(rows) != rows.version or rows.pending is not None
         if not self._world.greatest([has_changed])[0]:
             return

@@ -44,8 +44,9 @@ class StateContents:
 
     @cached_property
     def rows(self) -> list[KeyedRows]:
-        """The keyed rows of the tables that are among the objects, or inside them."""
-        return list(dict.fromkeys(rows_in([state_of(one) for one in self.objects.values()])))
+        """The keyed rows of the tables that are among the objects, or inside them. A plain value has only copies."""
+        states = [state_of(one) for one in self.objects.values() if not isinstance(one, PlainValue)]
+        return list(dict.fromkeys(rows_in(states)))
 
     def capture(self, cursor: Any = None, at_loop_end: Any = None) -> "CapturedState":
         """Capture the state as it is now, with a bookmark's cursor and the `small_entries` of an earlier capture."""

@@ -73,7 +73,7 @@ class Restorer:
             in_file = {number: (snapshot.fd, start) for number, (start, _) in enumerate(snapshot.parts)}
             held = in_file if launcher.parts is None else launcher.parts
             reader = ShardReader(snapshot, held, world, takes_any_copy=self.is_forced)
-            self._placer = StatePlacer(reader, RowReader(reader, world), objects)
+            self._placer = StatePlacer(reader, RowReader(reader, world, contents.rows), objects)
         self._check_lost_ranks(may_refuse=is_resumed and not invocation.force)
         self._resized = {name: self._after_resize(name) for name in objects if self._changes_hands(name)}
         before = self.place.get("hyperparameters", {}) if self.is_forced else {}

@@ -49,6 +49,7 @@ def test_each_format_has_a_sample_of_its_latest_version():
         "core/values/codec.py": "value-{}",
         "protocol/bundles/bundle.py": "bundle-{}.zip",
         "elastic/header.py": "elastic-{}",
+        "elastic/embedding/files.py": "table-{}.safetensors",
         "elastic/launcher/storage/queues.py": "shards-{}",
         "elastic/launcher/storage/history.py": "history-{}.json",
         "runtimes/ledger.py": "runtimes-{}",
@@ -60,6 +61,7 @@ def test_each_format_has_a_sample_of_its_latest_version():
     inside_deployments = {"node/identity.py": 2, "node/device/diary.py": 2}
     advice = "a new format, or a new version of one, needs a sample; see CONTRIBUTING.md"
     del declared["federated/lifecycle/report.py"]  # a report holds the code that reads it
+    del declared["elastic/launcher/storage/plans.py"]  # a plan that cannot be read is made again
     assert {name: declared[name] for name in declared.keys() - samples.keys()} == inside_deployments, advice
     wanted = {f"run-{schema.VERSION}", f"deployment-{migrations.REVISION}"}
     wanted |= {sample.format(declared[name]) for name, sample in samples.items()}

@@ -206,3 +206,52 @@ def test_saves_wait_only_for_gradients_and_copies_of_a_table_are_restored(covey)
         assert report["seen"] == [[-7], [-16], [-2], [-2]]
         assert report["step"] == 15
         assert "has had unused gradients for 5 steps" in report["error"]
+
+
+TRAINER = """
+    import torch, transformers
+    from covey import elastic
+    from covey.core.errors import UsageError
+    import mortal
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.table, self.head = elastic.GrowingEmbedding(4, lr=0.2), torch.nn.Linear(4, 1)
+
+        def forward(self, ids, labels):
+            return {"loss": (self.head(self.table(ids))[:, 0] - labels).square().mean()}
+
+    class TableStep(transformers.TrainerCallback):
+        def on_optimizer_step(self, args, state, control, model, **_):
+            model.table.step()
+            if state.global_step == 27 and args.output_dir == "attached":
+                mortal.die_once(27)
+
+    def trainer_of(folder, **options):
+        options |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "learning_rate": 0.02}
+        args = transformers.TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **options)
+        return transformers.Trainer(Net(), args, train_dataset=data, callbacks=[TableStep()])
+
+    data = [{"ids": number % 20 << 40, "labels": number % 20 / 10} for number in range(160)]
+    try:
+        elastic.attach(trainer_of("refused"))
+    except UsageError as error:
+        refusal = str(error)
+    losses = []
+    for folder in ("plain", "attached"):
+        trainer = trainer_of(folder, save_strategy="no")
+        if folder == "attached":
+            elastic.attach(trainer, save_every=5)
+        trainer.train()
+        losses.append(trainer.model.eval()(**torch.utils.data.default_collate(data))["loss"].item())
+    mortal.report(losses=losses, refusal=refusal)
+"""
+
+
+def test_a_killed_trainer_with_a_table_ends_as_a_plain_one_does(covey):
+    (report,), said = mortal.launch(covey, TRAINER)
+    assert "from step 25" in said
+    assert report["losses"][0] == report["losses"][1] < 1e-3
+    assert 'save_strategy="no"' in report["refusal"]

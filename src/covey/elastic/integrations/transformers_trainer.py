@@ -23,6 +23,7 @@ from covey.core.errors import UsageError
 from covey.elastic.integrations.added_groups import AddedGroups
 from covey.elastic.integrations.attributes import HookAttributes, numbered
 from covey.elastic.integrations.feed import OWN, BatchFeed, check_parts, has_snapshot, once_only, other_release
+from covey.elastic.training.sharding.rows import rows_in
 
 # Of its TrainerState. The other fields follow from the arguments and the rank.
 _COUNTED = (
@@ -318,6 +319,14 @@ def _check(trainer: Any) -> None:
     for what, is_used in unrestorable.items():
         if is_used:
             raise UsageError(f"elastic.attach cannot restore a Trainer with {what}; {_OWN_CHECKPOINTS}")
+    saves_as_usual = all(
+        getattr(trainer, name).__module__ == "transformers.trainer" for name in ("save_model", "_save")
+    )
+    if args.save_strategy != "no" and saves_as_usual and rows_in(trainer.model.state_dict()):
+        raise UsageError(
+            'the Trainer\'s own checkpoints cannot hold a GrowingEmbedding; give TrainingArguments save_strategy="no", '
+            "since Covey's have all of it, and call table.export(path) for inference"
+        )
     if args.world_size != workers:
         raise UsageError(
             f"the job has {workers} workers, and the Trainer would train alone on each; "

@@ -84,7 +84,10 @@ def main():
         passing(IDS[:4].view(2, 2)), passing.step()  # a restart does this again, and has to undo it
     assert frozen(IDS).equal(before)
     assert frozen.count() == 3
+    state.save()
+    mortal.die_once("end")
     dist.destroy_process_group()
+    assert model.module.table.count() > 100  # which the last restart has not called yet
     os.write(1, b"done\n")
 
 

@@ -71,8 +71,8 @@ def test_killed_it_ends_with_the_bytes_of_an_unbroken_run(covey, unbroken_tables
     assert 10 < len(passing["ids"].unique()) < len(passing["ids"]) < 100  # of 300 keys
 
     (covey.folder / "deaths").mkdir()
-    done = covey("launch", "--nproc-per-node=2", "--max-restarts=5", "--out=out", *prepared(covey))
-    assert re.findall(r"from step (\d+)", done.stderr) == ["4", "18", "24", "36", "40"]
+    done = covey("launch", "--nproc-per-node=2", "--max-restarts=6", "--out=out", *prepared(covey))
+    assert re.findall(r"from step (\d+)", done.stderr) == ["4", "18", "24", "36", "40", "48"]
     torch.testing.assert_close(elastic.load(covey.folder / "out"), unbroken_tables, atol=0, rtol=0)
 
 
@@ -96,7 +96,8 @@ def test_resized_from_3_to_2_to_4_with_a_node_lost_it_ends_within_rounding(nodes
     job[2] = start(2, workers=2)
     said = [ended(command)[1] for command in job]
     assert re.search(r"starting 3 workers.*starting 2 workers.*starting 4 workers", said[0], re.DOTALL)
-    assert re.findall(r"starting [24] workers.* from step (\d+)", said[0])[-2:] == ["20", "38"], said[0]
+    steps = re.findall(r"starting [24] workers.* from step (\d+)", said[0])[-2:]
+    assert steps in (["20", "38"], ["18", "38"]), said[0]  # the node may be lost before its last part has been copied
     saved = elastic.load(nodes.folder / "a/out")
     assert_as_torch_would(saved)
     torch.testing.assert_close(saved, unbroken_tables, atol=1e-4, rtol=1e-5)

@@ -16,7 +16,7 @@ from covey.core.errors import UsageError
 from covey.core.text import units
 from covey.core.text.checks import number, whole_number
 from covey.elastic.embedding import discarding, files, misuse
-from covey.elastic.embedding.exchange import ALONE, TableCall, watch_standstills, world_size
+from covey.elastic.embedding.exchange import ALONE, TableCall, current_exchange, watch_standstills, world_size
 from covey.elastic.embedding.gradients import PendingStep
 from covey.elastic.embedding.inputs import LookUpRequest
 from covey.elastic.embedding.keys import RowKeys
@@ -256,6 +256,8 @@ class GrowingEmbedding(torch.nn.Module):  # type: ignore[misc]
         missing += absent
         if absent:
             return
+        if current_exchange():  # a restarted script may destroy its process group before it next calls the table
+            self._spread.exchange()
         is_copy = isinstance(saved[f"{prefix}rows"], RowStore) and not saved[f"{prefix}rows"].is_whole
         exchange = ALONE if is_copy else self._spread.exchange()  # a copy's rows are this rank's already
         self._forget_look_ups()

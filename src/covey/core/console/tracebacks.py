@@ -46,6 +46,7 @@ def explain(error: BaseException) -> str:
 def users_line(error: BaseException) -> str | None:
     """The innermost place in the user's code that an exception passed through."""
     frames = [frame for frame in _frames(error) if not is_ours(frame.filename)]
+    frames = [frame for frame in frames if "-packages/torch/" not in frame.filename] or frames
     return f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else None
 
 

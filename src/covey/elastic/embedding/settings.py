@@ -10,6 +10,11 @@ from covey.elastic.embedding.keys import SHARD_BITS
 from covey.elastic.embedding.optimizers import OPTIMIZERS, RowOptimizer
 
 _MOST_FEATURES = 2**15 - 1
+_OF_TORCH = {  # options of nn.Embedding, and what to do without each
+    "num_embeddings": "it grows as ids come, so give it only the size of a row",
+    "padding_idx": "multiply the vectors by `(ids != padding).unsqueeze(-1)`, or leave padding out of bags",
+    "sparse": "its updates always are, so leave that out",
+}
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,8 @@ def optimizer_from(name: Any, options: Mapping[str, Any]) -> RowOptimizer:
     kind = OPTIMIZERS[name.lower()]
     known = [field.name for field in fields(kind)]
     unknown = sorted(options.keys() - known)
+    for option in sorted(_OF_TORCH.keys() & unknown):
+        raise UsageError(f"GrowingEmbedding has no {option}: {_OF_TORCH[option]}")
     if unknown:
         raise UsageError(f"GrowingEmbedding has no option {sample(unknown)}; those of {name} are {', '.join(known)}")
     return kind(**{option: _checked(option, value) for option, value in options.items()})

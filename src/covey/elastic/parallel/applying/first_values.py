@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import torch
 
 from covey.core.errors import UsageError, sample
+from covey.elastic.parallel.applying.lost_writes import lost_writes
 from covey.elastic.training import generators
 
 _METHODS = ("reset_parameters", "_reset_parameters", "_init_weights", "init_weights")
-_DATA_WRITE = re.compile(r"\.data(\[.*\])?(\.\w+_\(|\s*[-+*/]?=[^=])")
 _ADVICE = (
-    "set all such values in a reset_parameters() of the module that has them, or of the model, "
+    "move all code that sets such values into a reset_parameters() of their module, or of the model, "
     "or make the model off the meta device"
 )
 
@@ -71,6 +71,7 @@ class FirstValues:
         self._initialisers = self._find_initialisers() if self._has_work else []
         if self._has_work:
             self._check_constructors()
+            self._check_source()
 
     def fill(self, piece: list[Any], device: Any) -> None:
         """Give these modules' tensors their values on a device. All others are left as they are."""
@@ -152,11 +153,6 @@ class FirstValues:
                         resets[tensor] = resets.get(tensor, 0) + tensor._version - version
             unknown = {id(old) for table, key, old, count in written if count > table[key]._version}
             only_reset = {id(old) for table, key, old, _ in written if table[key]._version == resets.get(table[key])}
-        for module in modules:  # writes through `.data` are not counted
-            if _DATA_WRITE.search(_constructor_of(module)) and all(
-                one.module is not module for one in self._initialisers
-            ):
-                unknown |= {id(weight) for weight in module.parameters()} & only_reset
         kinds: dict[int, set[type]] = {}
         for module in (one for one in modules if one not in self._borrowers):
             for weight in module.parameters(recurse=False):
@@ -168,6 +164,15 @@ class FirstValues:
                 f"the model is on the meta device, where the values that its constructor gave {sample(names)} "
                 f"are lost; {_ADVICE}"
             )
+
+    def _check_source(self) -> None:
+        """Refuse writes that the tensors have not counted."""
+        methods = (getattr(one.run, "func", one.run) for one in self._initialisers)
+        replayed = {getattr(method, "__func__", method) for method in methods}
+        unfilled = [module for module in self._names if any(one.is_meta for *_, one in tensors_of(module.modules()))]
+        lost = [f"`{line:.80}`" for line in lost_writes(unfilled, replayed)]
+        if lost:
+            raise UsageError(f"the model is on the meta device, where {sample(lost)} had no effect; {_ADVICE}")
 
 
 def _is_pretrained(module: Any) -> bool:

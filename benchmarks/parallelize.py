@@ -1,4 +1,4 @@
-"""A step under the plan that `elastic.parallelize` chooses, against the fastest that fits, found by trying all."""
+"""A step under the plan that `elastic.parallelize` chooses, against the fastest that fits in a grid of plans."""
 
 import json
 import sys

@@ -102,12 +102,12 @@ def measured(plan: Choice | int, steps: int) -> PlanResult:
     return result
 
 
-parts = ("ddp", "zero", "fsdp"), (0, DEPTH), (share, share // 2, share // 4), (False, True)
+parts = ("ddp", "zero", "fsdp"), (0, DEPTH // 2, DEPTH), (share, share // 2, share // 4), (False, True)
 grid = [
     Choice(sharding, RANKS if sharding == "fsdp" else 1, "float32", blocks, size, is_fixed)
     for sharding, blocks, size, is_fixed in itertools.product(*parts)
 ]
-tried = {choice: measured(choice, 2) for choice in grid}
+tried = {choice: measured(choice, 3) for choice in grid}
 by_speed = sorted(tried, key=tried.__getitem__)
 # The tight budget is halfway from the leanest plan to the plain one: DDP, with the whole batch at once.
 least, plain = min(one.peak for one in tried.values()), tried[grid[0]].peak

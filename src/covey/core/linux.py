@@ -148,6 +148,14 @@ def unreclaimable_memory(pid: int, *, exact: bool) -> int:
     return 0
 
 
+def peak_memory(pid: int) -> int:
+    """The most that a process has ever had resident, less what files back now, or 0 if it is gone."""
+    with suppress(OSError, ValueError), open(f"/proc/{pid}/status", errors="replace") as lines:
+        most, of_files = (int(line.split()[1]) << 10 for line in lines if line.startswith(("VmHWM:", "RssFile:")))
+        return most - of_files
+    return 0
+
+
 def bytes_moved(pid: int) -> int:
     """How much a process has read and written so far, or 0 if the kernel will not say."""
     with suppress(OSError), open(f"/proc/{pid}/io") as counters:

@@ -53,6 +53,7 @@ class LauncherConnection:
     plans: list[str] = field(default_factory=list)  # these three as in `BecomeWorker`
     failed_plans: list[int] = field(default_factory=list)
     node_memory: int | None = None
+    no_room_to_save: str = ""  # why a State is refused, if a plan has left no room for its snapshots
     is_stateful: bool = False
     on_success: Callable[[ExitKind], None] | None = None  # called last of all, if the script exits with 0
     success: ExitKind | None = None  # once the script has ended with 0

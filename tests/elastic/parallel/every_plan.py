@@ -10,6 +10,7 @@ import models
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 from covey import elastic
 from covey.core.errors import CoveyError, UsageError
@@ -78,6 +79,81 @@ for sharding, checkpointing in zip(("ddp", "zero", "hybrid", "fsdp"), itertools.
     sharded = check_training(models.Awkward, *POINTS, sharding=sharding, checkpointing=checkpointing)
 check_training(models.in_place, *TEXT, sharding="fsdp", checkpointing=False)
 
+
+class Routed(torch.nn.Module):
+    """Each layer is a bucket by itself. `route` says which a rank runs, and `how` in what way."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(512, 512, bias=False) for _ in range(3))
+
+    def forward(self, x, route=(0, 1, 2), how=lambda layer, x: layer(x)):
+        for number in route:
+            x = how(self.layers[number], x)
+        return x.square().mean()
+
+
+def routed(sharding):
+    return planned(Routed(), ROWS, lambda model, rows: model(rows), sharding=sharding, checkpointing=False)[0]
+
+
+def reentrant(layer, x):
+    return checkpoint(layer, x, use_reentrant=True)
+
+
+# The ranks use different weights, in different orders, some twice, and the backward pass has a collective of its own.
+ROWS, ROUTES = torch.ones(2, 512, requires_grad=True), [(0, 1, 2), (2, 1, 2, 0), (1,), (2, 2)]
+plan, alone = routed("ddp"), Routed()
+for route in ROUTES:
+    (alone(ROWS, route) / ranks).backward()
+for options in ({}, {"how": reentrant}):
+    plan.optimizer.zero_grad()
+    rows = ROWS.clone()
+    rows.register_hook(lambda _: dist.barrier())
+    loss = plan.model(rows, ROUTES[rank], **options) / 2
+    loss.backward(retain_graph=True)
+    loss.backward()
+    torch.testing.assert_close(
+        *([one.grad for one in each.parameters()] for each in (plan.model, alone)), atol=1e-7, rtol=1e-4
+    )
+if not rank:
+    plan.optimizer.step()
+with pytest.raises(UsageError, match="in different steps"):
+    plan.model(ROWS).backward()
+
+plan, rows = routed("ddp"), ROWS.clone()
+rows.register_hook(lambda _: 1 / 0)
+with pytest.raises(ZeroDivisionError):
+    plan.model(rows).backward()
+plan.optimizer.zero_grad(set_to_none=False)
+for go_on in (plan.model(ROWS).backward, plan.optimizer.step):
+    with pytest.raises(UsageError, match="an earlier backward pass has failed"):
+        go_on()
+
+# Sharded blocks of one size, of which one rank skips one, or drops its result.
+with pytest.raises(UsageError, match=r"runs the block layers\.2 while another runs the block layers\.1"):
+    routed("fsdp").model(ROWS, (0, 1) if rank else (0, 2))
+plan = routed("fsdp")
+loss = plan.model(ROWS, how=lambda layer, x: (layer(x), x)[not rank and layer is plan.model.layers[1]])
+with pytest.raises(UsageError, match=r"through layers\.1 while another takes gradients through layers\.0"):
+    loss.backward()
+
+# A sharded model holds a table, and the two are clipped together.
+torch.manual_seed(0)
+model = torch.nn.Sequential(elastic.GrowingEmbedding(8, lr=0.5), torch.nn.Linear(8, 8), torch.nn.Linear(8, 64))
+plan, losses = planned(model, *TEXT, sharding="fsdp")[0], []
+for _ in range(4):
+    plan.optimizer.zero_grad()
+    losses.append(models.text_loss(model, TEXT[0]))
+    losses[-1].backward()
+    assert elastic.clip_grad_norm_(model, 0.05) > 0.05
+    assert elastic.clip_grad_norm_(model, 1) == pytest.approx(0.05, rel=1e-3)
+    plan.optimizer.step()
+    model[0].step()
+assert losses[-1] < losses[0]
+assert model[0].count() == len(TEXT[0][:, :-1].unique())
+
 # A model on the meta device gets the same values under each plan.
 firsts = []
 for sharding in ("ddp", "fsdp"):
@@ -108,8 +184,8 @@ with pytest.raises(UsageError, match="the ranks disagree"):
 with pytest.raises(UsageError, match="full_state_dict"):
     torch.save(sharded.model.state_dict(), io.BytesIO())
 if not rank:
-    with pytest.raises(UsageError, match="rank 0 evaluates the model without rank 1"), torch.no_grad():
-        sharded.model(POINTS[0])
+    with pytest.raises(UsageError, match="rank 0 runs the model without rank 1"):
+        sharded.model.train()(POINTS[0])
 dist.barrier()
 print("checked")
 dist.destroy_process_group()

@@ -31,7 +31,7 @@ dist.all_reduce(memory, dist.ReduceOp.MAX)
 if way != "alone":
     resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + room + (48 << 20), resource.RLIM_INFINITY))
 torch.manual_seed(0)
-model, data = models.Gpt(256, 32), models.texts(8, 33)
+model, data = models.Gpt(256, 32), models.texts(8)
 if way == "ddp":
     linux.fix_mmap_threshold()
     model = torch.nn.parallel.DistributedDataParallel(model)
@@ -39,7 +39,7 @@ if way == "plan":
     plan = elastic.parallelize(
         model,
         optimizer=optimizer,
-        trial=lambda model, size: models.text_loss(model, models.texts(size, 33)),
+        trial=lambda model, size: models.text_loss(model, models.texts(size)),
         memory=int(memory),
         precision="float32",
         batch_size=8,

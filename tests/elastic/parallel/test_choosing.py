@@ -120,4 +120,5 @@ def test_a_remembered_plan_holds_until_its_setting_or_its_memory_changes():
     assert plan == made
     assert [plan.holds("here", limit, 300) for limit in (800, 950, 1100, 2000)] == [False, True, True, False]
     assert not plan.holds("elsewhere", 1000, 300)
-    assert [plan.next_ceiling("here", limit, has_failed=True) for limit in (1000, 2000)] == [480, None]
+    assert [plan.next_ceiling("here", limit, has_failed=True) for limit in (1000, 2000)] == [480, 480]
+    assert plan.next_ceiling("elsewhere", 2000, has_failed=True) is None

@@ -65,6 +65,20 @@ def test_a_transformers_model_is_initialised_by_its_own_rule_and_checkpointed_wi
     torch.testing.assert_close(*([weight.grad for weight in one.parameters()] for one in (model, alone)))
 
 
+def test_batch_normalisation_refuses_only_a_batch_that_the_plan_has_split():
+    from tests.elastic.parallel import models
+
+    plan = planned(models.Awkward(), trial=lambda model, size: model(models.points(size)).sum(), batch_size=None)
+    for sizes in ([plan.micro_batch], [plan.micro_batch], [4, 4, 4]):
+        for size in sizes:
+            models.point_loss(plan.model, models.points(size)).backward()
+        plan.optimizer.step()
+    first, second = models.points(plan.micro_batch + 1).tensor_split(2)
+    models.point_loss(plan.model, first).backward()
+    with pytest.raises(UsageError, match="batch_size="):
+        plan.model(second)
+
+
 def test_bfloat16_trains_when_it_is_pinned():
     import torch
 

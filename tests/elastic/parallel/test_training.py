@@ -143,6 +143,39 @@ def test_a_restart_keeps_the_plan_and_a_resize_or_a_lack_of_memory_changes_it(co
     torch.testing.assert_close(elastic.load(covey.folder / "out")["model"], alone.state_dict(), atol=1e-4, rtol=1e-3)
 
 
+NO_ROOM = """
+import torch
+from covey import elastic
+from covey.core.errors import UsageError
+from covey.elastic.parallel.measuring.memory import memory_in_use
+
+def planned(memory):
+    with torch.device("meta"):
+        model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(64)))
+    trial = lambda model, size: model(torch.ones(size, 512)).sum()
+    return elastic.parallelize(model, optimizer=torch.optim.Adam, trial=trial, memory=memory, batch_size=1)
+
+torch.optim.Adam([torch.ones(1)])  # which imports much
+plan = planned(memory_in_use(torch.device("cpu")) + (400 << 20))  # training takes 256M, and two snapshots 384M
+try:
+    elastic.State(model=plan.model, optimizer=plan.optimizer)
+except UsageError as error:
+    print(error)
+"""
+
+
+def test_a_state_with_no_room_is_refused(covey):
+    script = covey.write("train.py", NO_ROOM)
+    said = covey("launch", "--out=out", script)
+    assert re.search(r"with room for a State's snapshots, no plan fits .* It would take \d+M", said.stdout)
+
+
+def test_the_advice_counts_a_peak_that_no_look_has_seen(covey):
+    script = "import torch\nfrom covey import elastic\nelastic.State()\ntorch.ones(500 << 20, dtype=torch.uint8)"
+    said = covey("launch", covey.write("train.py", script)).stderr
+    assert 500 < float(re.search(r"peaked at ([\d.]+)M", said)[1]) < 1000
+
+
 ON_NODES = """
 import time
 import torch, torch.distributed as dist

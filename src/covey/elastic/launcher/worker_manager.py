@@ -240,7 +240,8 @@ class WorkerManager:
         group = self._group if self._leader else None
         readings, is_stateful = (group.readings(), group.is_stateful) if group else ([], False)
         is_busy = self._checks_activity and self._is_busy()
-        leader.send(ProgressReport(readings, is_stateful, is_busy, self._gauge.peak, is_last))
+        peak = max(self._gauge.peak, group.peak_memory() if group else 0)  # the gauge sees all processes, but seldom
+        leader.send(ProgressReport(readings, is_stateful, is_busy, peak, is_last))
 
     def _is_busy(self) -> bool:
         return self._activity.is_busy(self.fork_server.tree.pid if self.fork_server.tree else None, HEARTBEAT_SECONDS)

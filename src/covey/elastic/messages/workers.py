@@ -245,6 +245,13 @@ class ScriptRaised(FromWorker):
 
 
 @dataclass(frozen=True)
+class MemoryPeaked(FromWorker):
+    """The most memory that the worker has used. The kernel forgets that when it exits."""
+
+    size: int
+
+
+@dataclass(frozen=True)
 class ScriptExiting(FromWorker):
     """The script has called `sys.exit` with a status other than 0."""
 

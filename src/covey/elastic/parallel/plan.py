@@ -12,7 +12,8 @@ import torch.distributed as dist
 from covey.core import linux
 from covey.core.errors import UsageError
 from covey.core.text import units
-from covey.elastic.parallel.applying import distributing
+from covey.elastic import launcher_connection
+from covey.elastic.parallel.applying import batch_norm, distributing, sharded_model
 from covey.elastic.parallel.applying.first_values import FirstValues
 from covey.elastic.parallel.applying.lockstep import LockstepCheck
 from covey.elastic.parallel.deciding.facts import PRECISIONS, SHARDINGS, Pins
@@ -55,7 +56,7 @@ class ParallelPlan:
     def full_state_dict(self) -> dict[str, Any]:
         """Return the model's whole state dict, on the CPU. Every rank has to call this, and only rank 0's is filled."""
         if self._lockstep:
-            self._lockstep.meet("calls plan.full_state_dict()")
+            self._lockstep.meet(sharded_model.GATHERS)
         is_first, whole = not (dist.is_initialized() and dist.get_rank()), {}
         for name, value in self.model.state_dict().items():
             value = value.full_tensor() if is_dtensor(value) else value
@@ -104,10 +105,14 @@ def parallelize(
     with generators.kept():
         seed = int(world.gathered(str(int(torch.randint(2**31, (), device="cpu"))).encode())[0])
     first_values = FirstValues(model, seed)
-    made = planner.plan(optimizer)
+    made, launcher = planner.plan(optimizer), launcher_connection.current
+    if launcher and made.no_room_to_save:
+        launcher.no_room_to_save = made.no_room_to_save
     if device.type == "cpu":
         linux.fix_mmap_threshold()  # so that whole weights go back to the kernel as they are sharded
     made_optimizer, lockstep = distributing.distribute(model, optimizer, made.choice, made.blocks, first_values, device)
+    if batch_norm.batch_norms(model) and not (pins.batch_size or pins.micro_batch):
+        batch_norm.SplitBatchCheck(model, made_optimizer, made.choice.micro_batch)
     _FIXED.append(made.choice.fixes_mmap_threshold)
     if device.type == "cpu" and not any(_FIXED):
         linux.keep_freed_memory(distributing.KEPT_BYTES)

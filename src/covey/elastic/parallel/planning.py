@@ -111,13 +111,15 @@ class Planner:
         tried: dict[Choice, int] = {}
         largest = 1
         for trials_left in range(_MOST_TRIALS, -1, -1):
-            limited, choice, notes = _choose(chooser, ceiling)
+            limited, choice, no_room = _choose(chooser, ceiling)
             need = costs.peak_memory(chooser.model, chooser.hardware, choice)
             plan = RememberedPlan(self._digest, self._setting, choice, numbers, [], need, chooser.budget.limit, ceiling)
             key = _as_tried(choice)
             if key in tried and need >= costs.peak_memory(chooser.model, chooser.hardware, choice, tried[key]):
-                notes.append(f"trial: a forward and a backward pass took {show_size(tried[key])}")
-                return replace(plan, reasons=[*limited.reasons(choice), *notes])
+                reasons = limited.reasons(choice)
+                reasons += ["snapshots: no plan leaves room for them, so a State would be refused"] * bool(no_room)
+                reasons.append(f"trial: a forward and a backward pass took {show_size(tried[key])}")
+                return replace(plan, reasons=reasons, no_room_to_save=no_room)
             if not trials_left:
                 break
             attempt = replace(choice, micro_batch=min(choice.micro_batch, largest * _MOST_GROWTH))
@@ -171,22 +173,24 @@ class Planner:
         return [one["result"] for one in by_rank]
 
 
-def _choose(chooser: PlanChooser, ceiling: int | None) -> tuple[PlanChooser, Choice, list[str]]:
-    """Choose under the ceiling if there is one. Return the chooser that has done so, the choice, and more reasons."""
-    notes: list[str] = []
+def _choose(chooser: PlanChooser, ceiling: int | None) -> tuple[PlanChooser, Choice, str]:
+    """Choose under the ceiling if there is one.
+
+    Return the chooser that has done so, the choice, and what to tell a State if only a script without one fits.
+    """
     budget = chooser.budget
     if ceiling is not None:  # which is a guess, and so never rules out the leanest plan
         limit = min(budget.limit, max(budget.in_use + ceiling, chooser.peak(chooser.leanest())))
         budget = replace(budget, limit=limit, source="lowered, since memory has run out")
-    try:
-        limited = replace(chooser, budget=budget)
-        return limited, limited.choose(), notes
-    except NothingFits:
-        if budget.with_snapshots is None or chooser.budget.source == memory.JOBS_SHARE:
-            raise
-    notes.append("snapshots: no plan leaves room for a State's saves, which are the launcher's; see --shared-memory")
+    no_room = ""
+    for one in (budget, chooser.budget) if budget.with_snapshots is not None else ():
+        limited = replace(chooser, budget=one)
+        try:
+            return limited, limited.choose(), ""
+        except NothingFits as error:
+            no_room = f"with room for a State's snapshots, {error}"
     limited = replace(chooser, budget=replace(budget, with_snapshots=None))
-    return limited, limited.choose(), notes
+    return limited, limited.choose(), no_room
 
 
 def _as_tried(choice: Choice) -> Choice:

@@ -24,19 +24,21 @@ class RememberedPlan(codec.Message):
     limit: int
     ceiling: int | None = None  # on the need, since memory has run out in this setting
     is_tried: bool = True  # False while the trial runs, which the kernel may end
+    no_room_to_save: str = ""  # what it would take, if it has left no room for a State's snapshots
 
     def holds(self, setting: str, limit: int, in_use: int) -> bool:
         """Whether to go on with this plan. What is free on a machine wavers, so a small change does not count."""
         has_room = limit >= self.limit or in_use + self.need <= limit
+        if self.no_room_to_save and limit > self.limit:
+            return False
         return self.is_tried and setting == self.setting and has_room and not self._has_grown(limit)
 
     def next_ceiling(self, setting: str, limit: int, *, has_failed: bool) -> int | None:
         """Return the most that the next plan may need, if memory has run out with this one or an earlier one."""
-        if self._has_grown(limit):
-            return None
-        if has_failed:
+        # A coordinator gives such a job more memory, and the plan must not grow into that.
+        if has_failed and (setting == self.setting or not self._has_grown(limit)):
             return int(self.need * _LESS_AFTER_FAILURE)
-        return self.ceiling if setting == self.setting else None
+        return self.ceiling if setting == self.setting and not self._has_grown(limit) else None
 
     def _has_grown(self, limit: int) -> bool:
         return limit > 1.25 * self.limit and (self.ceiling is not None or self.need > self.limit / 8)

@@ -63,6 +63,8 @@ class State:
             if not self._world.rank:
                 say("covey: nothing is saved, since this script was not started by `covey launch`")
             return
+        if launcher.no_room_to_save:
+            raise UsageError(launcher.no_room_to_save)
         if State._is_made:
             raise UsageError("a script has one elastic.State; give it all the objects")
         _check_not_rebound([name for name, one in kept.items() if isinstance(one, PlainValue)])

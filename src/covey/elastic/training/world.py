@@ -26,6 +26,7 @@ class Collectives:
     """Collective operations over all ranks, on the CPU. Every rank has to make the same calls in the same order."""
 
     meetings_begun = 0  # by this process
+    messages_swapped = 0  # by it in the default group, which numbers them with its collectives
 
     def __init__(self) -> None:
         if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
@@ -113,6 +114,7 @@ class Collectives:
 
     def swap(self, given: Any, to: int, taken: Any, source: int) -> None:
         """Send a contiguous tensor to one rank while filling another from a second. Either tensor may be None."""
+        Collectives.messages_swapped += 0 if self._group else (given is not None) + (taken is not None)
         sending = None if given is None else dist.isend(_as_bytes(given), to, self._group, _SWAP_TAG)
         if taken is not None:
             dist.recv(_as_bytes(taken), source, self._group, _SWAP_TAG)

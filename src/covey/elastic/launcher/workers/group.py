@@ -41,6 +41,7 @@ from covey.elastic.messages.workers import (
     LastSaveAnswer,
     LastSaveRequest,
     LoopAndStep,
+    MemoryPeaked,
     MetricsLogged,
     PartHeld,
     PlanMade,
@@ -89,6 +90,7 @@ class WorkerGroup:
         self._waiting: list[int] = []  # ranks that have ended, and would save
         self._may_save: bool | None = None
         self._half_lines: dict[int, str] = {}  # of each rank's metrics
+        self._peaks: dict[int, int] = {}  # of each rank's memory
         self._store: ForkedProcess | None = None
         with listener:
             if start.node_rank == 0 and start.has_store:
@@ -119,6 +121,16 @@ class WorkerGroup:
             RankReading(rank, list(fork.progress.values), is_frozen(fork), fork.has_exited)
             for rank, fork in self.forks.items()
         ]
+
+    def peak_memory(self) -> int:
+        """Add up the workers' high-water marks. Pages that they share count for each, so this errs on the high side."""
+        for rank, fork in self.forks.items():
+            if fork.process and not fork.has_exited:
+                self._note_peak(rank, linux.peak_memory(fork.process.pid))
+        return sum(self._peaks.values())
+
+    def _note_peak(self, rank: int, size: int) -> None:
+        self._peaks[rank] = max(self._peaks.get(rank, 0), size)
 
     async def dump_stacks(self) -> None:
         """Print where each worker is in the user's code."""
@@ -202,6 +214,8 @@ class WorkerGroup:
                 self._buffers.commit(self._start.snapshot, size, part_count=part_count)
             case PlanMade(number, text):
                 self._tell(RankPlan(number, text))
+            case MemoryPeaked(size):
+                self._note_peak(rank, size)
             case ShardRequest():
                 self._tell(RankShardRequest(rank, message))
             case LastSaveRequest(position):

@@ -29,6 +29,7 @@ from covey.elastic.messages.workers import (
     BecomeStore,
     BecomeWorker,
     ForkStarted,
+    MemoryPeaked,
     PartHeld,
     ProbePassed,
     RedirectOutput,
@@ -158,6 +159,8 @@ def _conclude(launcher: LauncherConnection) -> None:
             with suppress(OSError, ValueError):
                 sys.stdout.flush()
             _exit(1)  # an exit handler cannot change the status in any other way
+        with suppress(OSError):
+            launcher.channel.send(MemoryPeaked(linux.peak_memory(launcher.pid)))
 
 
 def _run(entry: str, run_as: str) -> None:

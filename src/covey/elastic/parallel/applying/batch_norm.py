@@ -7,6 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_leaves
+
+from covey.core.errors import UsageError
 
 
 def batch_norms(model: Any) -> list[Any]:
@@ -19,6 +22,35 @@ def share_statistics(model: Any, *, is_trial: bool = False) -> None:
     for layer in batch_norms(model):
         if type(layer).forward in (_BatchNorm.forward, torch.nn.SyncBatchNorm.forward):
             layer.forward = partial(_normalised, layer, _leave if is_trial else dist.all_reduce)
+
+
+class SplitBatchCheck:
+    """Refuses a batch that comes in pieces because of the plan's micro-batch, since each is normalised by itself.
+
+    That shows as two passes whose gradients add up, and whose samples would not have fitted in one.
+    """
+
+    def __init__(self, model: Any, optimizer: Any, micro_batch: int) -> None:
+        self._layers, self._micro_batch = batch_norms(model), micro_batch
+        self._samples = 0  # in the latest pass since an update
+        model.register_forward_pre_hook(self._before_forward, prepend=True, with_kwargs=True)
+        optimizer.register_step_post_hook(self._after_update)
+
+    def _before_forward(self, model: Any, *given: object) -> None:
+        if not (torch.is_grad_enabled() and any(layer.training for layer in self._layers)):
+            return
+        sizes = (len(one) for one in tree_leaves(given) if isinstance(one, torch.Tensor) and one.dim())
+        before, self._samples = self._samples, next(sizes, 0)
+        is_split = max(before, self._samples) <= self._micro_batch < before + self._samples
+        if is_split and any(weight.grad is not None for weight in model.parameters()):
+            raise UsageError(
+                f"the batch comes in pieces of at most {self._micro_batch} samples, and batch normalisation would take "
+                "its statistics from each by itself; give parallelize batch_size= for a plan that keeps the batch "
+                "whole, or pin micro_batch= to normalise over pieces"
+            )
+
+    def _after_update(self, *_: object) -> None:
+        self._samples = 0
 
 
 def _leave(_: Any) -> None:

@@ -55,11 +55,11 @@ def distribute(
     if ranks > 1:
         batch_norm.share_statistics(model)
     if shard:
-        hooks = ShardedModelHooks(model, blocks)
+        hooks = ShardedModelHooks(model, blocks, device)
         optimizer.register_step_pre_hook(hooks.drop_unused_gradients)
         lockstep = hooks.lockstep
     elif ranks > 1:
-        optimizer.register_step_pre_hook(GradientAverager(model).finish)  # if the last pass was under `no_sync` too
+        optimizer.register_step_pre_hook(GradientAverager(model).before_update)
     linux.release_freed_memory()
     return optimizer, lockstep
 

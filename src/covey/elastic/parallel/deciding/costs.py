@@ -98,6 +98,7 @@ def _exchange_seconds(model: ModelProfile, hardware: RankHardware, choice: Choic
     units, volume = len(model.blocks) + 1, model.weights + gradients / (2 if hardware.is_gpu else 1)
     seconds = units * _FSDP_BLOCK_SECONDS + len(model.trained) * _FSDP_WEIGHT_SECONDS
     seconds += 7 * model.weights * hardware.copy_seconds
+    seconds += (2 * units + 3) * hardware.network.latency  # to check that the ranks are in step
     if choice.sharding == "fsdp":
         return seconds + _sending(hardware.network, 3 * units, volume)
     across = _sending(hardware.network, units, gradients / choice.shards)

@@ -13,7 +13,6 @@ from covey.core.process.memory_limit import NO_MEMORY
 from covey.elastic import launcher_connection
 from covey.elastic.parallel.deciding.facts import RankBudget
 
-JOBS_SHARE = "its share of the job's --memory"
 _USABLE = 0.9  # of what is free. The rest is for the launcher, for loaders' processes, and for NCCL
 _THREADS_BYTES = 48 << 20  # stacks that are yet to come, which a limit on the address space counts in full
 
@@ -54,7 +53,7 @@ def find_budget(memory: int | None, device: Any, model_bytes: int, on_node: int,
     if not memory:
         limits = {"its share of the machine": used + int(_USABLE * linux.spare_memory() / on_node)}
         if launcher and launcher.node_memory:
-            limits[JOBS_SHARE] = int(_USABLE * launcher.node_memory / on_node)
+            limits["its share of the job's --memory"] = int(_USABLE * launcher.node_memory / on_node)
     with_snapshots = min(limits.values()) if launcher else None  # a process's own limit on data leaves them out
     size, _, _, _, _, data, _ = _pages()
     for name, kind, counted in (("RLIMIT_DATA", resource.RLIMIT_DATA, data), ("RLIMIT_AS", resource.RLIMIT_AS, size)):

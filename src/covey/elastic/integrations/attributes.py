@@ -5,6 +5,7 @@ import inspect
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
+from types import CodeType
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ _FRAMEWORKS = (
     *("transformers.trainer", "transformers.integrations.", "transformers.utils."),
 )
 _TABLES = "covey.elastic.embedding."
+_STORE_ATTR = dis.opmap["STORE_ATTR"]
 _STEERED = {"training", "_hparams", "_automatic_optimization"}
 
 
@@ -169,9 +171,17 @@ def _set_by_frameworks(kind: type) -> frozenset[str]:
         for member in vars(base).values():
             function = member.fset if isinstance(member, property) else member
             if inspect.isfunction(function):
-                steps = dis.get_instructions(inspect.unwrap(function))
-                names.update(step.argval for step in steps if step.opname == "STORE_ATTR")
+                names.update(_attributes_set_by(inspect.unwrap(function).__code__))
     return frozenset(names - _STEERED)
+
+
+@cache
+def _attributes_set_by(code: CodeType) -> set[str]:
+    """Read the bytecode directly where each name's number fits in a byte, since `dis` would double a restart's time."""
+    if len(code.co_names) > 256:
+        return {step.argval for step in dis.get_instructions(code) if step.opcode == _STORE_ATTR}
+    steps = zip(code.co_code[::2], code.co_code[1::2], strict=True)
+    return {code.co_names[number] for opcode, number in steps if opcode == _STORE_ATTR}
 
 
 def _fingerprint(value: Any) -> Any:

@@ -170,12 +170,14 @@ class LoopRunner:
 
     def _no_steps(self, carried: dict[str, Any]) -> Generator[Any, None, None]:
         """Stand in for a loop that was done before a restart."""
-        self._variables.restore_left(self._at.numbers.get(self._at.calls[-1][0], {}), only_unset=self._is_new_rank)
-        self._variables.restore_carried(carried)
+        if self._capturer.is_scripts_loop:
+            self._variables.restore_left(self._at.numbers.get(self._at.calls[-1][0], {}), only_unset=self._is_new_rank)
+            self._variables.restore_carried(carried)
         yield from ()
 
     def _steps(self, source: LoopSource, loop: int, carried: dict[str, Any], thread: int) -> Generator[Any, None, None]:
-        self._variables.restore_carried(carried)
+        if self._capturer.is_scripts_loop:  # a trainer's source takes longer to read than a restart does
+            self._variables.restore_carried(carried)
         self._updates.begin_loop()
         counters, first, left = self._counters, self._at.step, source.steps_left()
         look_ahead: LookAheadCheck | None = None  # until the script has used an item

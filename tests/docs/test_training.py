@@ -45,7 +45,11 @@ def test_the_elastic_script_learns_resumes_and_leaves_a_checkpoint_that_loads(sc
 @covers("elastic.md", script="# restored, if it has been saved", accumulation="batch.split(", shards="elastic.shards(")
 def test_accumulation_learns_and_shards_are_each_done_once(script, accumulation, shards, covey):
     first_loop = re.search(r"^for batch.*?\n\n", script, re.S | re.M)[0]
-    covey.write("train.py", script.replace(first_loop, BEFORE_THE_LOOP + accumulation + shards))
+    state = re.search(r"^state = .*\n", script, re.M)[0]
+    with_scheduler = state.replace("optimizer=optimizer", "optimizer=optimizer, scheduler=scheduler")
+    covey.write(
+        "train.py", script.replace(state + first_loop, BEFORE_THE_LOOP + with_scheduler + accumulation + shards)
+    )
     for number in range(5):
         covey.write(f"data/{number}.parquet", "")
     done = covey("launch", "--nproc-per-node", 2, "train.py")

@@ -17,6 +17,7 @@ rank, world, attempt = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE",
 chance = random.Random(attempt)
 is_doomed = attempt < deaths and chance.randrange(world) == rank
 steps_left, last_step = chance.randrange(1, 5), time.monotonic()
+share_of_step = chance.random() ** 2
 
 
 def after_step(optimizer, *_):
@@ -26,7 +27,7 @@ def after_step(optimizer, *_):
         log.write(f"{attempt} {rank} {world} {step} {os.getpid()}\n")
     steps_left -= 1
     if is_doomed and not steps_left:  # within a step's time, of which the save is the first part
-        seconds = chance.random() ** 2 * min(time.monotonic() - last_step, 0.1)
+        seconds = share_of_step * min(time.monotonic() - last_step, 0.1)
         threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGKILL)).start()
     last_step = time.monotonic()
     if not (folder / "run").exists():

@@ -21,11 +21,17 @@ class LeftOutCheck:
     """Watches those among the script's variables that a restart would set back. It is made before a loop's first step.
 
     Generators are watched in that step alone, since a loader may draw from one between steps, and saves that itself.
+    They are not watched if the loop `is_resumed` in its middle, or chance would decide whether a restart is refused.
     """
 
-    def __init__(self, contents: StateContents) -> None:
+    def __init__(self, contents: StateContents, *, is_resumed: bool) -> None:
         self._kept = [*contents.objects.values(), *contents.generators.values()]
-        self._watched = {name: (one, _progress(one)) for name, one in _script_variables() if _can_advance(one)}
+        found = {name: one for name, one in _script_variables() if _can_advance(one)}
+        self._watched = {
+            name: (one, _progress(one))
+            for name, one in found.items()
+            if not (is_resumed and generators.is_generator(one))
+        }
 
     def __bool__(self) -> bool:
         """Whether there is anything left to watch."""

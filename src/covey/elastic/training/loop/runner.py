@@ -196,7 +196,7 @@ class LoopRunner:
                 is_first = self._at.step == first
                 if is_first and self._capturer.is_scripts_loop:
                     look_ahead = LookAheadCheck(thread) if self._has_optimizer else None
-                    left_out = LeftOutCheck(self._contents)
+                    left_out = LeftOutCheck(self._contents, is_resumed=first > self._at.first_step)
                 self._set_current(CurrentStep(step, self._at.step, stopping, is_first, threading.get_ident()))
                 try:
                     yield step.item

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from covey.elastic.training.sharding.optimizers import parameters_of
+
 # The tables with gradients that no optimiser has stepped on.
 _undecided = weakref.WeakSet[Any]()
 # For each table, its tie to each optimiser.
@@ -68,7 +70,7 @@ def _note_step(optimizer: Any, *_: object) -> None:
 def _tie(table: Any, optimizer: Any) -> OptimizerTie:
     ties = _ties.setdefault(table, weakref.WeakKeyDictionary())
     if optimizer not in ties:
-        held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        held = {id(weight) for weight in parameters_of(optimizer)}
         trained = [{id(one) for one in module.parameters() if one.requires_grad} for module in _containing(table)]
         # With no parent in sight, as after `gc.freeze()`, any optimiser's step keeps the gradients.
         has_some = len(trained) == 1 or any(ids & held for ids in trained)

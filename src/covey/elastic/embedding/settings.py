@@ -63,8 +63,9 @@ def optimizer_from(name: Any, options: Mapping[str, Any]) -> RowOptimizer:
     kind = OPTIMIZERS[name.lower()]
     known = [field.name for field in fields(kind)]
     unknown = sorted(options.keys() - known)
-    for option in sorted(_OF_TORCH.keys() & unknown):
-        raise UsageError(f"GrowingEmbedding has no {option}: {_OF_TORCH[option]}")
+    of_torch = min(_OF_TORCH.keys() & unknown, default=None)
+    if of_torch:
+        raise UsageError(f"GrowingEmbedding has no {of_torch}: {_OF_TORCH[of_torch]}")
     if unknown:
         raise UsageError(f"GrowingEmbedding has no option {sample(unknown)}; those of {name} are {', '.join(known)}")
     return kind(**{option: _checked(option, value) for option, value in options.items()})

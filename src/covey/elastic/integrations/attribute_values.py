@@ -4,7 +4,6 @@ import collections
 import copy
 import dataclasses
 import enum
-import random
 import sys
 import sysconfig
 from collections.abc import Iterable
@@ -17,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from covey.core.errors import UsageError
+from covey.elastic.training import generators
 from covey.elastic.training.snapshot import SnapshotPlan
 
 ABSENT: Any = object()
@@ -58,8 +58,8 @@ class ValueCodec:
             return about | {"member": value.name}
         if isinstance(value, PurePath):
             return about | {"path": str(value)}
-        if isinstance(value, torch.Generator | random.Random | np.random.Generator | np.random.RandomState):
-            return about | {"drawn": _generator_state(value)}
+        if generators.is_generator(value):
+            return about | {"drawn": generators.state_of(value)}
         parents = (*parents, id(value))
         if isinstance(value, _CONTAINERS):
             members = value.items() if isinstance(value, dict) else ((None, one) for one in value)
@@ -95,7 +95,7 @@ class ValueCodec:
         elif "state" in saved:
             live.load_state_dict(copy.deepcopy(saved["state"]))
         elif "drawn" in saved:
-            _set_generator_state(live, saved["drawn"])
+            generators.load_state(live, saved["drawn"])
         return live
 
     def _container(self, saved: dict[str, Any], live: Any) -> Any:
@@ -181,18 +181,3 @@ def _is_equal_array(saved: Any, live: Any) -> bool:
     if not (isinstance(saved, torch.Tensor | np.ndarray) and type(live) is type(saved) and _can_save(live)):
         return False
     return SnapshotPlan({"": saved}).checksum() == SnapshotPlan({"": live}).checksum()
-
-
-def _generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)

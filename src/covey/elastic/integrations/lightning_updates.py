@@ -5,6 +5,8 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from covey.elastic.training.sharding.optimizers import parameters_of
+
 
 class UpdateCounter:
     """Lightning's global step, and one more for each batch in which only raw optimisers have stepped."""
@@ -34,7 +36,7 @@ class UpdateCounter:
         if not self._is_manual():
             return {}
         waiting = (one for one in self._trainer.optimizers if id(one) not in self._stepped)
-        ids = {id(weight) for one in waiting for group in one.param_groups for weight in group["params"]}
+        ids = {id(weight) for one in waiting for weight in parameters_of(one)}
         weights = self._trainer.lightning_module.named_parameters()
         return {name: one.grad for name, one in weights if id(one) in ids and one.grad is not None}
 

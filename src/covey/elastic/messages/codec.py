@@ -7,6 +7,7 @@ named tuples and dataclasses.
 
 import dataclasses
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from enum import Enum
 from functools import cache
@@ -53,6 +54,18 @@ def decode(data: bytes, expected: type[M]) -> M:
     except ValueError as error:
         raise MalformedMessage(f"a message of the type {name} is malformed: {error}") from None
     return message
+
+
+def decode_lines(lines: Iterable[bytes], expected: type[M]) -> tuple[list[M], int]:
+    """Read a file that is being appended to. Return the sound messages of its whole lines, and those lines' length."""
+    messages, length = [], 0
+    for line in lines:
+        if not line.endswith(b"\n"):
+            break
+        length += len(line)
+        with suppress(MalformedMessage):
+            messages.append(decode(line, expected))
+    return messages, length
 
 
 @cache

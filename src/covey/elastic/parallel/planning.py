@@ -26,7 +26,6 @@ from covey.elastic.training.world import Collectives
 
 _MOST_TRIALS = 12
 _MOST_GROWTH = 4  # of the micro-batch from one trial to the next, so that a wrong estimate shows while it is harmless
-_LESS_AFTER_FAILURE = 0.8
 
 
 class Planner:
@@ -132,7 +131,7 @@ class Planner:
                         f"no plan fits: rank {by_rank.index(None)} ran out of memory in the trial of the leanest. It "
                         f"would take at least {show_size(chooser.peak(attempt))} a rank, or more ranks"
                     )
-                ceiling = int(failed * _LESS_AFTER_FAILURE)
+                ceiling = int(failed * remembering.LESS_AFTER_FAILURE)
                 continue
             working, largest = max(by_rank), max(largest, attempt.micro_batch)
             tried[_as_tried(attempt)] = working

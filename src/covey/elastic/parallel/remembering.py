@@ -8,7 +8,7 @@ from covey.elastic.messages import codec
 from covey.elastic.messages.workers import PlanMade
 from covey.elastic.parallel.deciding.facts import Choice
 
-_LESS_AFTER_FAILURE = 0.8
+LESS_AFTER_FAILURE = 0.8  # the share of a failed plan's memory that the next may need
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class RememberedPlan(codec.Message):
         """Return the most that the next plan may need, if memory has run out with this one or an earlier one."""
         # A coordinator gives such a job more memory, and the plan must not grow into that.
         if has_failed and (setting == self.setting or not self._has_grown(limit)):
-            return int(self.need * _LESS_AFTER_FAILURE)
+            return int(self.need * LESS_AFTER_FAILURE)
         return self.ceiling if setting == self.setting and not self._has_grown(limit) else None
 
     def _has_grown(self, limit: int) -> bool:

@@ -15,7 +15,7 @@ from covey.core.console.tracebacks import is_ours
 from covey.core.errors import UsageError, counted, sample
 from covey.elastic.training.saving import ranks
 from covey.elastic.training.sharding.dtensors import is_dtensor, local_of
-from covey.elastic.training.sharding.optimizers import state_of
+from covey.elastic.training.sharding.optimizers import parameters_of, state_of
 from covey.elastic.training.sharding.rows import KeyedRows
 from covey.elastic.training.snapshot import SnapshotPlan
 
@@ -102,7 +102,7 @@ class CoverageCheck:
 
 
 def _trained_by(optimizer: Any) -> list[Any]:
-    return [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
+    return [weight for weight in parameters_of(optimizer) if weight.requires_grad]
 
 
 def _missing(weights: Sequence[Any], objects: Mapping[str, Any]) -> list[Any]:

@@ -36,11 +36,11 @@ def restore(captured: bytes, own: Mapping[str, Any]) -> None:
     version, words, spare = states["python"]
     random.setstate((version, tuple(map(int, words)), spare))
     np.random.set_state(states["numpy"])
-    _set(torch.default_generator, states["torch"])
+    load_state(torch.default_generator, states["torch"])
     if "cuda" in states and torch.cuda.is_available():
         torch.cuda.set_rng_state(torch.tensor(states["cuda"]))
     for name in own.keys() & states["own"].keys():
-        _set(own[name], states["own"][name])
+        load_state(own[name], states["own"][name])
 
 
 @contextmanager
@@ -96,7 +96,8 @@ def state_of(generator: Any) -> Any:
     return generator.get_state().numpy()
 
 
-def _set(generator: Any, state: Any) -> None:
+def load_state(generator: Any, state: Any) -> None:
+    """Give a generator what `state_of` has returned."""
     if isinstance(generator, random.Random):
         generator.setstate(state)
     elif isinstance(generator, np.random.Generator):

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from covey.elastic.messages.codec import MalformedMessage, decode, encode
+from covey.elastic.messages.codec import decode_lines, encode
 from covey.elastic.messages.files import JournalEntry, JournalSetup
 
 SETUP_FILE, READS_SOCKET = ".journal-setup", ".reads"  # in the launcher's scratch folder
@@ -51,12 +51,10 @@ class WriteJournal:
         entries = []
         with self._turn, suppress(FileNotFoundError), self.setup.path.open("rb") as lines:
             lines.seek(self._read)
-            for line in lines:
-                if not line.endswith(b"\n"):
-                    break
-                self._read += len(line)
-                with suppress(MalformedMessage):
-                    entries += self._take(decode(line, JournalEntry))
+            found, length = decode_lines(lines, JournalEntry)
+            self._read += length
+            for entry in found:
+                entries += self._take(entry)
         return entries
 
     def _take(self, entry: JournalEntry) -> list[JournalEntry]:

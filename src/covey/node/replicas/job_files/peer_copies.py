@@ -5,7 +5,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from covey.elastic.messages.codec import MalformedMessage, decode
+from covey.elastic.messages.codec import decode_lines
 from covey.elastic.messages.files import AgreedFile
 
 
@@ -31,14 +31,11 @@ class PeerCopies:
         flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW
         with self._turn, suppress(OSError), os.fdopen(os.open(self.record, flags), "rb") as lines:
             lines.seek(self._read)
-            for line in lines:
-                if not line.endswith(b"\n"):
-                    break
-                self._read += len(line)
-                with suppress(MalformedMessage):
-                    file = decode(line, AgreedFile)
-                    self._agreed[file.path] = file.modified
-                    (self._copies.add if file.is_copy else self._copies.discard)((file.path, file.modified, file.size))
+            files, length = decode_lines(lines, AgreedFile)
+            self._read += length
+            for file in files:
+                self._agreed[file.path] = file.modified
+                (self._copies.add if file.is_copy else self._copies.discard)((file.path, file.modified, file.size))
 
     def agreed(self, path: str) -> int | None:
         """The time of the last version of a file that all nodes have had, if there has been one."""
